@@ -1,0 +1,1 @@
+"""Wire formats in and out, one file per route family."""

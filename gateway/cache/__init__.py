@@ -1,0 +1,1 @@
+"""The cache key, the stored form of an answer, and the stores."""

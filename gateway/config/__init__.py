@@ -1,0 +1,1 @@
+"""Settings: what they are, and how flags, variables and the file combine."""

@@ -1,0 +1,252 @@
+"""Every setting, once. The flags, the variables and the settings page are generated from here."""
+
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit, urlunsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from gateway.dialects import DIALECTS
+
+MIB = 1024 * 1024
+
+# People paste the URL that they last called, not the server's root.
+_PASTED_ROUTE = re.compile(
+    r"(/api/generate|/generate|/generate_stream|/completion|/info|/health"
+    r"|/v1(/completions|/chat/completions|/models)?)?/*$"
+)
+
+
+def backend_url(typed: str) -> str:
+    typed = typed.strip()
+    parts = urlsplit(typed if "://" in typed else f"http://{typed}")
+    if parts.scheme.removeprefix("dns+") not in ("http", "https"):
+        raise ValueError("a backend URL starts with http://, https:// or dns+http://")
+    if not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", typed):
+        raise ValueError("expected a URL such as http://tgi:8080")
+    if parts.username is not None or parts.query:
+        raise ValueError("a backend URL takes no credentials or query; set backend_token")
+    return urlunsplit((parts.scheme, parts.netloc, _PASTED_ROUTE.sub("", parts.path), "", ""))
+
+
+def redis_url(typed: str) -> str:
+    typed = typed.strip()
+    url = typed if "://" in typed else f"redis://{typed}"
+    url = re.sub(r"^valkey", "redis", url)
+    if not re.match(r"(rediss?(\+sentinel|\+cluster)?|unix)://", url):
+        raise ValueError(
+            "a Redis URL starts with redis://, rediss://, redis+sentinel://, redis+cluster:// "
+            "or unix://"
+        )
+    return url
+
+
+def _header_safe(secret: str) -> str:
+    # A secret mounted from a file usually ends in a newline.
+    secret = secret.strip()
+    if not re.fullmatch(r"[ -~]+", secret):
+        raise ValueError("must be printable ASCII, and not empty")
+    return secret
+
+
+def _known_dialect(name: str) -> str:
+    name = name.lower().replace(".", "").replace("-", "")
+    if name not in DIALECTS:
+        raise ValueError(f"expected one of {', '.join(DIALECTS)}")
+    return name
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _false_is_off(value: Any) -> Any:
+    # YAML 1.1 reads a bare `off` as false.
+    return "off" if value is False else value
+
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1)]
+Secret = Annotated[str, AfterValidator(_header_safe)]
+Listed = BeforeValidator(_as_list)
+CachePolicy = Annotated[Literal["all", "deterministic", "off"], BeforeValidator(_false_is_off)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+
+class Defaults(Section):
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=0)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    max_tokens: Count | None = None
+
+
+class ModelOptions(Section):
+    """Set at the top level for every model, or under `models` for one."""
+
+    backends: Annotated[list[Annotated[str, AfterValidator(backend_url)]], Listed] = []
+    """URL of a backend; repeat it for replicas. `dns+http://name:port` makes a replica of every
+    address that the name resolves to."""
+    name: Text | None = None
+    """The model's name in replies and `/v1/models`. By default, what the backend calls it."""
+    aliases: Annotated[list[Text], Listed] = []
+    """Another name that reaches the model."""
+    dialect: Annotated[str, AfterValidator(_known_dialect)] | None = None
+    """The backend's engine, when it should not be detected."""
+    backend_token: Secret | None = Field(None, repr=False)
+    """Bearer token sent to the backends."""
+    backend_model: Text | None = None
+    """Which model to use on a backend that serves several."""
+    tokenizer: Text | None = None
+    """Hub repository or folder with the template and tokenizer, when the backend's model id does
+    not lead to them."""
+    chat_template: Text | None = None
+    """Overrides the model's template: a file, the name of one of its templates, or Jinja text."""
+    end_markers: Annotated[list[Text], Listed] = []
+    """Text that ends an answer, beside the model's own end tokens."""
+    context_length: Count | None = None
+    """Tokens of prompt plus answer, when the backend reports none or too many."""
+    defaults: Defaults = Defaults()
+    """Sampling values and `max_tokens` for requests that leave them out."""
+    on_empty: Literal["error", "allow"] = "error"
+    """Whether an empty answer is a 422 or a 200."""
+    template_inputs: bool = False
+    """Wrap `inputs` on TGI's routes as a user turn."""
+    cache: CachePolicy = "all"
+    """Cache every valid answer, only greedy and seeded ones, or none."""
+    cache_ttl: Seconds = 3600
+    """Seconds that an answer stays cached."""
+    connect_timeout: Seconds = 5
+    """Seconds to connect to a backend."""
+    first_token_timeout: Seconds = 120
+    """Seconds until a streamed backend call gives its first token."""
+    idle_timeout: Seconds = 60
+    """Seconds between tokens."""
+    total_timeout: Seconds = 900
+    """Seconds for one choice, retries included."""
+    retries: int = Field(2, ge=0)
+    """Further attempts after a backend fails."""
+    failover: bool = True
+    """Continue an answer on another replica when its own fails midway."""
+    fallback: Text | None = None
+    """The model that answers when this one's backends cannot."""
+    health_interval: Seconds = 2
+    """Seconds between checks of each replica, and between DNS look-ups."""
+    health_timeout: Seconds = 5
+    """Seconds that a replica has to answer a check."""
+    max_in_flight: Count = 4096
+    """Requests that one process runs on the model at once."""
+    max_queue: int = Field(1024, ge=0)
+    """Requests that may wait beyond `max_in_flight`. More get a 429."""
+    queue_timeout: Seconds = 10
+    """Seconds that a request waits in that queue before it gets a 429."""
+    parallel_choices: Count = 16
+    """Choices of one request that are generated at once."""
+
+
+class Key(Section):
+    name: Text
+    """Names the caller in logs, and scopes its cache entries and limits."""
+    key: Secret | None = Field(None, repr=False)
+    """The key itself."""
+    key_sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$", repr=False)
+    """Or its SHA-256, in hex."""
+    models: Annotated[list[Text], Listed] | None = None
+    """The models that it may use. By default, all."""
+    requests_per_minute: Count | None = None
+    """Limit on requests, shared by all gateways on one Redis."""
+    tokens_per_minute: Count | None = None
+    """Limit on prompt plus answer tokens, shared likewise."""
+
+    @model_validator(mode="after")
+    def _one_secret(self) -> "Key":
+        if (self.key is None) == (self.key_sha256 is None):
+            raise ValueError("give either key or key_sha256")
+        return self
+
+
+class Settings(ModelOptions):
+    host: Text = "127.0.0.1"
+    """Address to listen on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """Port to listen on; 0 picks a free one."""
+    workers: Count = 1
+    """Processes that serve requests."""
+    local: Text | None = None
+    """Run a model in a child process: a GGUF file, a folder or a Hub repository. As a bare flag,
+    a small default model."""
+    models: list[ModelOptions] = []
+    """Several models, each with a `name` and any of the model settings."""
+    api_keys: Annotated[list[Secret], Listed] = Field([], repr=False)
+    """A key that callers must send as a bearer token."""
+    keys: list[Key] = []
+    """Keys with names, allowed models and rate limits."""
+    cors_origins: Annotated[list[Text], Listed] = []
+    """An origin that browsers may call from, or `*`."""
+    redis: Annotated[str, AfterValidator(redis_url)] | None = Field(None, repr=False)
+    """Redis URL for the cache and rate limits. Without it they stay in memory."""
+    redis_timeout: Seconds = 0.25
+    """Seconds to wait for Redis before going on without it."""
+    cache_memory_bytes: Count = 32 * MIB
+    """Size of each process's cache when there is no Redis."""
+    cache_entry_bytes: Count = 4 * MIB
+    """Larger answers are neither cached nor shared."""
+    log_format: Literal["plain", "json"] = "plain"
+    """Form of the log lines."""
+    heartbeat: Seconds = 10
+    """Seconds of silence after which a stream commits to 200 and sends a comment."""
+    upload_timeout: Seconds = 30
+    """Seconds that a client has to send its headers, and again its body."""
+    drain_delay: float = Field(0, ge=0)
+    """Seconds after SIGTERM in which new requests are still served, while `/readyz` fails."""
+    drain_timeout: Seconds = 25
+    """Seconds after that for running requests to finish."""
+    max_body_bytes: Count = 16 * MIB
+    """Largest request body."""
+    max_json_depth: int = Field(128, ge=8, le=250)
+    """Deepest nesting in a request body."""
+    max_n: Count = 128
+    """Largest `n`."""
+    max_choices: Count = 2048
+    """Most choices in one request: prompts times `n`."""
+    max_stops: Count = 64
+    """Most stop sequences in one request."""
+    max_stop_length: Count = 1024
+    """Longest stop sequence, in characters."""
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _models_by_name(cls, models: Any) -> Any:
+        if isinstance(models, dict) and all(isinstance(one, dict) for one in models.values()):
+            return [{"name": name, **options} for name, options in models.items()]
+        return models
+
+    def served_models(self) -> list[ModelOptions]:
+        """Each model's own options over the top-level ones."""
+        shared = {name: getattr(self, name) for name in ModelOptions.model_fields}
+        if not self.models:
+            return [ModelOptions.model_construct(**shared)]
+        shared |= {"name": None, "aliases": [], "fallback": None}
+        return [
+            ModelOptions.model_construct(
+                **shared | {name: getattr(model, name) for name in model.model_fields_set}
+            )
+            for model in self.models
+        ]

@@ -1,0 +1,1 @@
+"""The request, the events and the errors that every other layer speaks."""

@@ -1,0 +1,101 @@
+"""Every failure that a caller can see. The code decides the status."""
+
+from typing import Literal
+
+Code = Literal[
+    "invalid_request",
+    "unsupported_parameter",
+    "context_length_exceeded",
+    "invalid_api_key",
+    "model_not_allowed",
+    "model_not_found",
+    "not_found",
+    "method_not_allowed",
+    "request_timeout",
+    "request_too_large",
+    "nan_output",
+    "empty_output",
+    "format_violation",
+    "rate_limit_exceeded",
+    "overloaded",
+    "internal_error",
+    "backend_error",
+    "backend_unavailable",
+    "backend_timeout",
+]
+
+STATUS: dict[Code, int] = {
+    "invalid_request": 400,
+    "unsupported_parameter": 400,
+    "context_length_exceeded": 400,
+    "invalid_api_key": 401,
+    "model_not_allowed": 403,
+    "model_not_found": 404,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "request_timeout": 408,
+    "request_too_large": 413,
+    "nan_output": 422,
+    "empty_output": 422,
+    "format_violation": 422,
+    "rate_limit_exceeded": 429,
+    "overloaded": 429,
+    "internal_error": 500,
+    "backend_error": 502,
+    "backend_unavailable": 503,
+    "backend_timeout": 504,
+}
+
+
+class GatewayError(Exception):
+    """The message says what to change. It holds no traceback, key or backend address."""
+
+    def __init__(
+        self, code: Code, message: str, param: str | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code: Code = code
+        self.message = message
+        self.param = param
+        self.retry_after = retry_after
+
+    @property
+    def status(self) -> int:
+        return STATUS[self.code]
+
+
+class BackendFault(GatewayError):
+    """The replica's failure, not the caller's, so another attempt may succeed.
+
+    `detail` is for the operator's log only: it may name addresses.
+    """
+
+    def __init__(
+        self, code: Code, message: str, detail: str = "", retry_after: float | None = None
+    ) -> None:
+        super().__init__(code, message, retry_after=retry_after)
+        self.detail = detail
+
+
+class SetupError(Exception):
+    """Something that the operator has to fix: a setting, a file or a missing package."""
+
+
+def invalid(param: str | None, message: str) -> GatewayError:
+    return GatewayError("invalid_request", message, param)
+
+
+def unsupported(param: str, message: str) -> GatewayError:
+    return GatewayError("unsupported_parameter", message, param)
+
+
+def prompt_too_long(tokens: int | str, limit: int | str, wanted: int | str = 0) -> GatewayError:
+    # LangChain and LiteLLM recognise an overflow by the words "prompt is too long".
+    if wanted:
+        message = (
+            f"The prompt is too long: {tokens} tokens plus {wanted} for the answer exceed the "
+            f"context of {limit} tokens. Shorten the prompt or lower max_tokens."
+        )
+    else:
+        message = f"The prompt is too long: {tokens} tokens, and the limit is {limit}. Shorten it."
+    return GatewayError("context_length_exceeded", message)

@@ -1,0 +1,84 @@
+"""What flows back: `Step`s from a backend, then clean `Delta`s to the caller.
+
+Events are made once per token, so they are slotted and not frozen (freezing triples the cost of
+making one). Nothing changes an event after yielding it.
+"""
+
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+# Why generation ended: the model finished, a caller's stop matched, or the token limit came.
+Cause = Literal["eos", "stop", "length"]
+
+# OpenAI's stand-in for a logprob of minus infinity.
+LOGPROB_FLOOR = -9999.0
+
+
+@dataclass(slots=True)
+class Token:
+    text: str  # empty for the leading parts of a multi-byte character
+    id: int | None = None
+    logprob: float | None = 0.0  # None is NaN, except on the first token of a prompt
+    special: bool = False
+    top: Sequence["Token"] = ()
+    span: int = 1  # how many model tokens this stands for, where a backend merges them
+    utf8: list[int] | None = None  # the true bytes, where they differ from the text's
+    shown: str | None = None  # what cleaning left of the text, where it removed some
+
+
+@dataclass(slots=True)
+class Step:
+    """All that one read from a backend brought."""
+
+    tokens: list[Token]
+    end: Cause | None = None
+    prompt_tokens: int | None = None
+    prefill: Sequence[Token] = ()
+    seed: int | None = None
+    paused: bool = False  # the backend said `length` before the limit, and may be resumed
+
+
+@dataclass(slots=True)
+class Finish:
+    cause: Cause
+    prompt_tokens: int
+    completion_tokens: int
+    seed: int | None = None
+    empty: bool = False
+    cacheable: bool = True
+
+
+@dataclass(slots=True)
+class Delta:
+    """More of one choice. A whole answer is the same thing, folded."""
+
+    index: int
+    text: str = ""
+    tokens: Sequence[Token] = ()  # only when the request asks for them
+    prefill: Sequence[Token] = ()
+    finish: Finish | None = None
+
+
+Steps = AsyncGenerator[Step, None]
+Deltas = AsyncGenerator[Delta, None]
+
+
+def fold(deltas: Iterable[Delta]) -> list[Delta]:
+    """One delta per choice, in index order."""
+    choices: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        choices.setdefault(delta.index, []).append(delta)
+    return [_join(choices[index]) for index in sorted(choices)]
+
+
+def _join(parts: list[Delta]) -> Delta:
+    if len(parts) == 1:
+        return parts[0]
+    return Delta(
+        parts[0].index,
+        "".join([part.text for part in parts]),
+        [token for part in parts for token in part.tokens],
+        [token for part in parts for token in part.prefill],
+        parts[-1].finish,
+    )

@@ -1,0 +1,100 @@
+"""What flows forward: one `Request` from any route, and one `Call` per backend generation."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+Json = dict[str, Any]
+
+# Dividing logits by less than this overflows float16, and the backend then samples from NaN.
+GREEDY_BELOW = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    """What the whole answer must be: a match of `regex`, or else JSON that fits `schema`."""
+
+    regex: str | None = None
+    schema: Json | None = None  # `json_object` is {"type": "object"}
+    param: str = "response_format"  # the request field to name in errors
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Each default is OpenAI's, and leaves the model's distribution as it is."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW or self.top_p == 0 or self.top_k == 1
+
+    def branch(self, choice: int, attempt: int) -> "Sampling":
+        """The same values, with a repeatable seed of their own for another choice or attempt."""
+        if self.seed is None or choice == attempt == 0:
+            return self
+        digest = hashlib.sha256(f"{self.seed}/{choice}/{attempt}".encode()).digest()
+        return replace(self, seed=int.from_bytes(digest[:4]) >> 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[Json]  # as chat templates expect them: text content and no nulls
+    variables: Json = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+RawPrompt = str | list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    route: str
+    payload: Json  # the body as it came, for the cache key alone
+    input: Chat | tuple[RawPrompt, ...]
+    model: str | None = None
+    stream: bool = False
+    n: int = 1
+    sampling: Json = field(default_factory=dict)  # only the `Sampling` values that were given
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # the route's; None is the rest of the context
+    stops: tuple[str, ...] = ()
+    format: Format | None = None
+    logprobs: int | None = None  # alternatives per token; None when tokens are not wanted
+    echo: bool = False
+    prefill: Literal["no", "if_available", "required"] = "no"
+    adapter: str | None = None
+    ignored: tuple[str, ...] = ()  # fields that were accepted and have no effect
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A prompt as one backend takes it: `ids` if it takes them, else `text`."""
+
+    text: str
+    ids: list[int] | None = None
+    tokens: int | None = None  # None when only the backend's reply will tell
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    prompt: Prompt
+    sampling: Sampling
+    max_tokens: int | None  # None only when the prompt's length or the context is unknown
+    stream: bool = False
+    stops: tuple[str, ...] = ()  # only saves the backend work: the gateway matches them itself
+    format: Format | None = None
+    top_logprobs: int = 0
+    prefill: bool = False
+    adapter: str | None = None

@@ -1,0 +1,1 @@
+"""Raw tokens to a clean, checked answer. No I/O."""

@@ -1,0 +1,1 @@
+"""The stages between a request and its answer. Each wraps a stream of events."""

@@ -1,0 +1,1 @@
+"""Reaching backends: transport, replicas, health and routing."""
