@@ -1,0 +1,45 @@
+"""The embedded engine: llama.cpp's server in a child process, on loopback."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+from gateway.core.errors import SetupError
+from gateway.local.supervisor import Supervisor
+from gateway.local.weights import find_model
+
+__all__ = ["DEFAULT_MODEL", "Engine", "run_engine"]
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# llama.cpp reserves the memory for every slot at once, so a model's own limit can be far too much.
+DEFAULT_CONTEXT = 4096
+_EXTRA = ("xllamacpp", "gguf", "numpy")
+
+
+@dataclass(frozen=True, slots=True)
+class Engine:
+    url: str
+    token: str = field(repr=False)
+    name: str
+    tokenizer: str | None
+
+
+@contextmanager
+def run_engine(source: str, context_length: int | None = None) -> Iterator[Engine]:
+    """Serves a GGUF file, a folder or a Hub repository. Blocks until the model is loaded."""
+    if missing := [package for package in _EXTRA if find_spec(package) is None]:
+        raise SetupError(
+            f"--local needs the extra 'local' ({', '.join(missing)} not installed). "
+            "In the gateway's checkout, run: pip install '.[local]'"
+        )
+    model = find_model(source)
+    # Loopback is open to every user of the machine, and to the pages in their browsers.
+    token = secrets.token_urlsafe(32)
+    supervisor = Supervisor(model.gguf, model.name, token, context_length or DEFAULT_CONTEXT)
+    try:
+        url = supervisor.start()
+        yield Engine(url, token, model.name, str(model.tokenizer) if model.tokenizer else None)
+    finally:
+        supervisor.stop()
