@@ -1,0 +1,25 @@
+"""Finds the real programs that tests drive. scripts/test installs them."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import pytest
+
+ENVIRONMENT = Path(sys.prefix)
+IN_CI = os.environ.get("CI", "").lower() not in ("", "0", "false")
+
+
+def unavailable(reason: str) -> NoReturn:
+    """Skips the test. Under CI it fails, so that a broken install cannot pass as green."""
+    if IN_CI:
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def program(name: str) -> str:
+    tools = sorted(map(str, ENVIRONMENT.glob("tools/*/bin")))
+    found = shutil.which(name, path=os.pathsep.join([*tools, *os.get_exec_path()]))
+    return found or unavailable(f"{name} is not installed; scripts/test --all installs it")
