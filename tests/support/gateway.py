@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -56,6 +57,11 @@ class Gateway:
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=2 * DEADLINE
         )
+
+    def connect(self):
+        """A bare socket, for requests that no client would send."""
+        url = self.http.base_url
+        return socket.create_connection((url.host, url.port), timeout=DEADLINE)
 
     def wait_for(self, condition, what, deadline=DEADLINE):
         """Like `eventually`, but fails at once if the process ends, and shows its output."""
