@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
+import jsonschema_rs
+
 from gateway.core.errors import invalid
 from gateway.core.request import Format, Json
 from gateway.grammar import regex, tgi
@@ -31,7 +33,7 @@ __all__ = [
 
 MAX_SCHEMA_LENGTH = 256 * 1024
 _AUTOMATON_STEPS = 400_000
-_REMEMBERED = 64
+_REMEMBERED = 32
 
 T = TypeVar("T")
 
@@ -120,7 +122,12 @@ def _compile_schema(text: str) -> _Schema:
     if not isinstance(schema, dict):
         raise Refusal("it must be a JSON object")
     validator, survey = build_validator(schema)
-    loose = Loosener(schema).schema
+    try:
+        loose = Loosener(schema).schema
+        jsonschema_rs.meta.validate(loose)
+    except (TypeError, AttributeError, LookupError, ValueError):
+        # The validator reads neither other drafts' keywords nor an old draft's beside a $ref.
+        raise Refusal("a keyword has a value of the wrong type") from None
     types = root_types(loose)
     # TGI's router follows a $ref without a limit, so recursion would overflow its stack.
     takes = not survey.recursive and tgi.takes(loose)

@@ -94,7 +94,7 @@ class Automaton:
             self._spend(1 + len(readers) // 4)
             if readers:
                 spans[readers].append((low, end - 1))
-        moves = defaultdict(list)
+        moves: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for readers, ranges in spans.items():
             self._spend(5)
             self.ambiguity = max(self.ambiguity, len(readers))

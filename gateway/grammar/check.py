@@ -11,6 +11,7 @@ from gateway.core.request import Json
 from gateway.grammar.regex import MAX_COUNT, Refusal
 from gateway.grammar.schema import Survey
 
+_MAX_STEPS = 200_000_000  # linear time can still be long, and a check cannot be interrupted
 _BLANKS = " \t\r\n"
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _OPENERS = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
@@ -54,6 +55,7 @@ class JsonCheck(Check):
     def __init__(self, validator: jsonschema_rs.Validator, survey: Survey, types: frozenset[str]):
         self._validator = validator
         self._types = types
+        self._longest = _MAX_STEPS // survey.effort
         # Describing a failure copies the value for each branch, which only small cases afford.
         self._describe_below = 0 if survey.recursive else 2_000_000 // survey.size
 
@@ -68,6 +70,8 @@ class JsonCheck(Check):
             orjson.dumps(value)  # refuses deep nesting, which the validator follows on the stack
         except orjson.JSONEncodeError:
             return "its JSON nests too deep"
+        if len(text) > self._longest:
+            return "it is too long to check against so many patterns or branches"
         if self._validator.is_valid(value):
             return None
         return self._describe(value) if len(text) < self._describe_below else "it breaks the schema"
@@ -108,8 +112,8 @@ def _begins_json(text: str) -> bool:
     wanted, may_close, position = "value", False, 0
     while token := _TOKEN.match(text, position):
         position, first = token.end(), token[1][:1]
-        if not first:
-            return True
+        if not first:  # a closed document gets here only if the parser refused it
+            return bool(closers) or not text.lstrip(_BLANKS).startswith(("{", "["))
         if may_close and closers[-1:] == [first]:
             closers.pop()
             wanted = ","

@@ -16,8 +16,8 @@ from gateway.grammar.schema import resolve, split_lookaheads
 
 MAX_COUNT = 500  # llama.cpp b9222 drops a grammar in which one repeat makes 2,000 rules
 _MAX_BOUND = 2**31 - 2  # older llama.cpp reads bounds as 32-bit integers
-_MAX_NODES = 20_000
-_MAX_DEPTH = 100
+_BUDGET = 1_000_000  # about the characters read and written; past it, parts are left free
+_MAX_DEPTH = 24  # llguidance refuses a schema whose JSON nests 128 deep
 _NOTES = ("title", "description")
 _FORMATS = ("date", "time", "date-time", "uuid")
 _NEEDS_ESCAPE = ((0, 31), (34, 34), (92, 92))  # engines put a pattern between quotes as it is
@@ -33,7 +33,7 @@ ANY: Json = {
 class Loosener:
     def __init__(self, root: Json) -> None:
         self._root = root
-        self._left = _MAX_NODES
+        self._left = _BUDGET
         self._names: dict[int, str] = {}
         self._targets: list[tuple[str, Any]] = []
         top = root
@@ -60,12 +60,12 @@ class Loosener:
         merged = {key: value for key, value in node.items() if key not in ("$ref", "allOf")}
         for part in (*parts, *node.get("allOf", ())):
             if isinstance(part, dict) and self._left > 0:
-                self._left -= 1
                 merged = _both(merged, self._merge(part))
+                self._left -= _cost(merged)
         return merged
 
     def _visit(self, node: Any, depth: int) -> Json:
-        self._left -= 1
+        self._left -= 50
         if not isinstance(node, dict) or self._left < 0 or depth > _MAX_DEPTH:
             return ANY
         if "properties" not in node:
@@ -74,6 +74,7 @@ class Loosener:
             if len(parts := node.get("allOf", ())) == 1 and "$ref" in _as_dict(parts[0]):
                 return self._reference(parts[0]["$ref"])
         node = self._merge(node)
+        self._left -= _cost(node)
         kept = self._constraints(node, depth + 1)
         kept = kept | {key: node[key] for key in _NOTES if key in node and kept is not ANY}
         return {key: kept[key] for key in node if key in kept} | kept
@@ -82,12 +83,18 @@ class Loosener:
         kind = node.get("type") or next((_IMPLIED[key] for key in node if key in _IMPLIED), None)
         if "const" in node or node.get("enum"):
             key = "const" if "const" in node else "enum"
-            self._left -= len(node["enum"]) // 10 if key == "enum" else 0
-            return {key: node[key]} | ({"type": kind} if isinstance(kind, str) else {})
+            # llguidance drops the whole grammar if the type contradicts the values.
+            values = [node[key]] if key == "const" else node[key]
+            typed = node.get("type") == "string" and all(isinstance(v, str) for v in values)
+            return {key: node[key]} | ({"type": kind} if typed else {})
         if union := next((key for key in ("anyOf", "oneOf") if key in node), None):
             shared = {key: value for key, value in node.items() if key not in (union, *_NOTES)}
-            options = [_both(shared, _as_dict(o)) for o in node[union] if o is not False]
-            return {"anyOf": [self._visit(option, depth) for option in options]} if options else ANY
+            options = [
+                self._visit(_both(shared, _as_dict(option)), depth)
+                for option in node[union]
+                if option is not False and self._left > 0
+            ]
+            return {"anyOf": options} if options and self._left > 0 else ANY
         if isinstance(kind, list):
             return {"anyOf": [self._constraints(node | {"type": one}, depth) for one in kind]}
         if kind == "object":
@@ -105,6 +112,8 @@ class Loosener:
         required = list(dict.fromkeys(node.get("required", ())))
         named = node.get("properties", {})
         named = named | {name: extra for name in required if name not in named}
+        if "" in named or "$ref" in named:  # llama.cpp b9222 takes these for the root and a $ref
+            return {}
         properties = {k: self._visit(v, depth) for k, v in named.items() if v is not False}
         kept: Json = {"properties": properties} if properties or extra is False else {}
         if required := [name for name in required if name in properties]:
@@ -127,6 +136,12 @@ class Loosener:
         return {"items": self._visit(items, depth)} | (
             {"maxItems": 0} if items is False else counts
         )
+
+
+def _cost(node: Json) -> int:
+    copied = [node.get(key) for key in ("const", "enum", "required", *_NOTES)]
+    compiled = 4000 + 10 * len(node["pattern"]) if "pattern" in node else 0
+    return len(str([copied, *node, *node.get("properties", ())])) + compiled
 
 
 def _as_dict(schema: Any) -> Json:

@@ -12,6 +12,7 @@ from typing import Any
 MAX_LENGTH = 10_000
 MAX_NESTING = 32
 MAX_COUNT = 1000  # RE2's limit, for one repeat and for the product of nested ones
+MAX_LISTED = 100_000  # TGI expands each range of a class in memory
 LAST = 0x10FFFF
 
 # The standard parser warns of `[[` and `[a&&b]`, and a caller must not write to the log.
@@ -91,7 +92,16 @@ def parse(pattern: str, banned: Ranges = ()) -> Node:
         ) from None
     except RecursionError:
         raise Refusal(f"groups nest more than {MAX_NESTING} deep") from None
-    return _sequence(parsed, _Place(parsed.state.flags, banned, 0), True, True)
+    tree = _sequence(parsed, _Place(parsed.state.flags, banned, 0), True, True)
+    if _listed(tree) > MAX_LISTED:
+        raise Refusal(f"its classes list more than {MAX_LISTED} characters; negate a small one")
+    return tree
+
+
+def _listed(node: Node) -> int:
+    if isinstance(node, Chars):
+        return sum(high - low + 1 for low, high in _spelled(node.ranges))
+    return _listed(node.part) if isinstance(node, Repeat) else sum(map(_listed, node.parts))
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,16 +205,18 @@ def quantifier(least: int, most: int | None) -> str:
     return {(0, None): "*", (1, None): "+", (0, 1): "?"}.get((least, most), counted)
 
 
-def spelled(ranges: Ranges) -> Ranges:
-    """What a class lists. TGI expands each range in memory, so open-ended ones are negated."""
+def _spelled(ranges: Ranges) -> Ranges:
+    """What a class lists: an open-ended one is written negated."""
     return invert(ranges) if ranges[-1][1] == LAST else ranges
 
 
 def _class(ranges: Ranges) -> str:
-    listed = spelled(ranges)
+    listed = _spelled(ranges)
     if not listed:
         return r"([^\x0A]|[\x0A])"
     body = "".join(_char(a) if a == b else f"{_char(a)}-{_char(b)}" for a, b in listed)
+    # xgrammar 0.2 reads every hex digit after \x, not only two.
+    body = re.sub(r"(?<=\\x..)[0-9A-Fa-f]+", lambda run: _escaped(run[0]), body)
     if listed is not ranges:
         return f"[^{body}]"
     return body if len(body) == 1 and body.isascii() else f"[{body}]"
@@ -212,7 +224,11 @@ def _class(ranges: Ranges) -> str:
 
 def _char(code: int) -> str:
     char = chr(code)
-    return char if code > 127 or char.isalnum() or char in "_@:,=" else f"\\x{code:02X}"
+    return char if code > 127 or char.isalnum() or char in "_@:,=" else _escaped(char)
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"\\x{ord(char):02X}" for char in text)
 
 
 _ESCAPE = r"\\[nrt\\.+*?()\[\]{}|^$-]"
@@ -226,4 +242,5 @@ _PLAIN = re.compile(rf"(?:\^|\\A)?({_RUN}(?:\|(?!\)){_RUN})*+)(?:\$|\\Z)?")
 def as_written(pattern: str) -> str | None:
     """A valid pattern without its anchors, if every engine takes it as it is."""
     plain = _PLAIN.fullmatch(pattern)
-    return plain[1] if plain and not re.search("[\ud800-\udfff]", pattern) else None
+    # A range that holds a surrogate raises in TGI's model server.
+    return plain[1] if plain and not re.search("[\ud800-\udfff]|-[^\0-\udfff]", pattern) else None

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,14 +16,16 @@ MAX_NESTING = 100  # subschemas, through $refs too
 MAX_EXPANDED = 50_000  # subschemas, with each $ref written out
 MAX_PATTERNS = 100
 _PATTERN_WEIGHT = 50
+_PATTERN_BYTES = 16 << 20  # for all of a schema's compiled patterns
 
 _SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _SAME_VALUE_MAPS = ("dependentSchemas", "dependencies")
 _UNEVALUATED = ("unevaluatedItems", "unevaluatedProperties")
-_INNER = ("items", "prefixItems", "additionalItems", "contains", "additionalProperties")
+_ITEMS = ("items", "prefixItems", "additionalItems", "contains")
+_INNER = (*_ITEMS, "additionalProperties", "propertyNames", *_UNEVALUATED)
 _INNER_MAPS = ("properties", "patternProperties")
 _DRAFTS = ("draft-04", "draft-06", "draft-07", "2019-09")
-_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
+_TOKEN = re.compile(r"\{(?:[0-9]+,)?([0-9]{1,9}),?\}|\\.|\[(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
 
 
 def resolve(root: Json, ref: str) -> Any:
@@ -50,15 +53,20 @@ def _under(node: Json, keys: tuple[str, ...], maps: tuple[str, ...]) -> Iterator
 
 
 class Survey:
-    """Every subschema that can apply. Refuses loops and blow-ups."""
+    """Every subschema that can apply. Refuses loops and blow-ups.
+
+    Recursion into an object or array is safe: the validator remembers those results.
+    """
 
     def __init__(self, root: Json) -> None:
         self._root = root
         self.nodes: dict[int, Json] = {}
         self._sizes: dict[int, int] = {}
         self._fans: dict[int, int] = {}
+        self._efforts: dict[int, int] = {}
         self.recursive = False
         self.size = self._size(root, 0)
+        self.effort = self._efforts[id(root)]  # the most steps for one character of an answer
         for node in self.nodes.values():
             self._fan(node, 0)
 
@@ -77,12 +85,21 @@ class Survey:
         if "$dynamicRef" in node or "$recursiveRef" in node:
             raise Refusal("$dynamicRef and $recursiveRef are not supported; use $ref")
         self.nodes[id(node)] = node
-        inner = _under(node, (*_INNER, *_UNEVALUATED, "propertyNames"), _INNER_MAPS)
+        inner = _under(node, _INNER, _INNER_MAPS)
         size = 1 + _PATTERN_WEIGHT * len(patterns(node))
         size += sum(self._size(child, depth + 1) for child in (*self._same_value(node), *inner))
         size *= 3 if any(key in node for key in _UNEVALUATED) else 1  # these walk it all again
         self._sizes[id(node)] = _bounded(size)
+        self._efforts[id(node)] = self._effort(node)
         return size
+
+    def _effort(self, node: Json) -> int:
+        def efforts(children: Iterable[Json]) -> list[int]:
+            return [self._efforts.get(id(child), 1) for child in children]
+
+        shared = chain(self._same_value(node), _under(node, _INNER, ("patternProperties",)))
+        named = max(efforts(_under(node, (), ("properties",))), default=0)
+        return 1 + named + sum(efforts(shared)) + sum(map(_width, patterns(node)))
 
     def _fan(self, node: Json, depth: int) -> int:
         """How many subschemas apply to one value."""
@@ -106,6 +123,20 @@ def patterns(node: Json) -> list[str]:
     return [pattern for pattern in found if isinstance(pattern, str)]
 
 
+def _width(pattern: str) -> int:
+    """About how many atoms it has with its counts written out."""
+    groups, last = [0], 0
+    for token in _TOKEN.finditer(pattern[:MAX_LENGTH]):
+        if token[0] == "(":
+            groups.append(0)
+        elif token[1]:
+            groups[-1] += min(last * int(token[1]), MAX_EXPANDED)
+        else:
+            last = groups.pop() if token[0] == ")" and len(groups) > 1 else 1
+            groups[-1] += last
+    return sum(groups)
+
+
 def split_lookaheads(pattern: str) -> tuple[list[str], str]:
     """`^(?=a)(?!b)c` as `["(?=a)", "(?!b)"]` and `^c`. Zod and pydantic write such patterns."""
     ends, depth = [1], 0
@@ -116,7 +147,7 @@ def split_lookaheads(pattern: str) -> tuple[list[str], str]:
         leading = pattern.startswith(("(?=", "(?!"), ends[-1])
         if depth == 0 and token[0] == ")" and leading:
             ends.append(token.end())
-    looks = [pattern[start:end] for start, end in zip(ends, ends[1:], strict=False)]
+    looks = [pattern[start:end] for start, end in pairwise(ends)]
     return looks, pattern[:1] + pattern[ends[-1] :]
 
 
@@ -131,6 +162,15 @@ def _linearise(node: Json) -> None:
         node.setdefault("allOf", []).append(rule)
 
 
+def _drop_ids(node: Json) -> None:
+    """An id would make a $ref point elsewhere than the survey saw."""
+    for key in ("$schema", "$id", "id"):
+        node.pop(key, None)
+    maps = (*_SAME_VALUE_MAPS, *_INNER_MAPS, "$defs", "definitions")
+    for child in _under(node, (*_SAME_VALUE, *_INNER, "contentSchema"), maps):
+        _drop_ids(child)
+
+
 def build_validator(schema: Json) -> tuple[jsonschema_rs.Validator, Survey]:
     root = copy.deepcopy(schema)
     draft = next((name for name in _DRAFTS if name in str(root.get("$schema"))), None)
@@ -141,16 +181,17 @@ def build_validator(schema: Json) -> tuple[jsonschema_rs.Validator, Survey]:
         draft = "draft-07"
     for node in nodes:
         _linearise(node)
-        for key in ("$schema", "$id", "id"):  # an id would move what a $ref points to
-            node.pop(key, None)
+    _drop_ids(root)
     survey = Survey(root)
-    if len({p for node in survey.nodes.values() for p in patterns(node)}) > MAX_PATTERNS:
+    distinct = len({p for node in survey.nodes.values() for p in patterns(node)})
+    if distinct > MAX_PATTERNS:
         raise Refusal(f"it has more than {MAX_PATTERNS} different patterns")
     if draft == "2019-09":
         root["$schema"] = "https://json-schema.org/draft/2019-09/schema"
     elif draft:
         root["$schema"] = f"http://json-schema.org/{draft}/schema#"
-    options = jsonschema_rs.RegexOptions(size_limit=2 << 20, dfa_size_limit=1 << 18)
+    share = _PATTERN_BYTES // max(distinct, 8)
+    options = jsonschema_rs.RegexOptions(size_limit=share, dfa_size_limit=share // 8)
     try:
         validator = jsonschema_rs.validator_for(
             root, validate_formats=True, pattern_options=options, offline=True, mask="the value"

@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from gateway.core.request import Json
 from gateway.grammar.loosen import ANY
 from gateway.grammar.regex import Refusal, quantifier
 
 MAX_DEPTH = 3  # of free-form values, and of a definition inside itself
-_MAX_LENGTH = 12_000
+_MAX_LENGTH = 16_000
 _MAX_STEPS = 5_000
 _MAX_COUNT = 64  # TGI scans the vocabulary once for each counted character or item
 
@@ -29,7 +28,9 @@ _SCALARS = {
 
 def takes(schema: Json) -> bool:
     """Whether TGI compiles this schema, which must not be recursive, truly and in good time."""
-    return bool(schema.get("properties")) and all(map(_plain, _walk(schema)))
+    if not schema.get("properties") or not all(map(_plain, _walk(schema))):
+        return False
+    return bool(_written(schema, 1))  # TGI's own regex grows as this one does
 
 
 def _walk(node: Json) -> Iterator[Json]:
@@ -55,11 +56,17 @@ def _plain(node: Json) -> bool:
 def json_regex(schema: Json, root_types: frozenset[str]) -> str:
     """The deepest regex that is small enough. At worst it binds only the root's type."""
     for depth in range(MAX_DEPTH, 0, -1):
-        with suppress(Refusal, RecursionError):
-            if text := _Writer(schema, depth).value(schema, depth, ()):
-                return text
+        if text := _written(schema, depth):
+            return text
     loose = {"anyOf": [{"type": kind} for kind in sorted(root_types)]}
-    return _Writer(loose, MAX_DEPTH).value(loose, MAX_DEPTH, ())
+    return _written(loose, MAX_DEPTH) or _written(ANY, MAX_DEPTH)
+
+
+def _written(schema: Json, depth: int) -> str:
+    try:
+        return _Writer(schema, depth).value(schema, depth, ())
+    except (Refusal, RecursionError):
+        return ""
 
 
 def _literal(value: object) -> str:
@@ -83,6 +90,11 @@ def _listed(item: str, least: int, most: int | None) -> str:
     more = quantifier(max(least - 1, 0), None if most is None else most - 1)
     text = item if most == 1 else f"{item}(, ?{item}){more}"
     return text if least else f"({text})?"
+
+
+def _braced(members: str, optional: bool) -> str:
+    inside = members and f" ?{members} ?"
+    return rf"\{{({inside})?\}}" if inside and optional else rf"\{{{inside}\}}"
 
 
 class _Writer:
@@ -134,8 +146,8 @@ class _Writer:
             if not free:
                 return ""
             value = self.value(node.get("additionalProperties", ANY), free - 1, refs)
-            members = _listed(value and f'"{_CHAR}*": ?{value}', 0, None)
-            return rf"\{{ ?{members} ?\}}"
+            members = _listed(value and f'"{_CHAR}*": ?{value}', 1, None)
+            return _braced(members, optional=True)
         some, optional = "", True  # `some` matches one member or more, of those seen so far
         for name, child in node["properties"].items():
             value = self.value(child, free, refs)
@@ -149,4 +161,4 @@ class _Writer:
                 some = _either([some and f"{some}(, ?{member})?", member if optional else ""])
             if len(some) > _MAX_LENGTH:
                 raise Refusal("too large")
-        return rf"\{{ ?{f'({some})?' if some and optional else some} ?\}}"
+        return _braced(some, optional)
