@@ -88,13 +88,13 @@ class Section(BaseModel):
 
 
 class Defaults(Section):
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=0)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=0)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, gt=0)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     max_tokens: Count | None = None
 
 
@@ -110,7 +110,7 @@ class ModelOptions(Section):
     """Another name that reaches the model."""
     dialect: Annotated[str, AfterValidator(_known_dialect)] | None = None
     """The backend's engine, when it should not be detected."""
-    backend_token: Secret | None = Field(None, repr=False)
+    backend_token: Secret | None = Field(default=None, repr=False)
     """Bearer token sent to the backends."""
     backend_model: Text | None = None
     """Which model to use on a backend that serves several."""
@@ -141,7 +141,7 @@ class ModelOptions(Section):
     """Seconds between tokens."""
     total_timeout: Seconds = 900
     """Seconds for one choice, retries included."""
-    retries: int = Field(2, ge=0)
+    retries: int = Field(default=2, ge=0)
     """Further attempts after a backend fails."""
     failover: bool = True
     """Continue an answer on another replica when its own fails midway."""
@@ -153,7 +153,7 @@ class ModelOptions(Section):
     """Seconds that a replica has to answer a check."""
     max_in_flight: Count = 4096
     """Requests that one process runs on the model at once."""
-    max_queue: int = Field(1024, ge=0)
+    max_queue: int = Field(default=1024, ge=0)
     """Requests that may wait beyond `max_in_flight`. More get a 429."""
     queue_timeout: Seconds = 10
     """Seconds that a request waits in that queue before it gets a 429."""
@@ -164,9 +164,9 @@ class ModelOptions(Section):
 class Key(Section):
     name: Text
     """Names the caller in logs, and scopes its cache entries and limits."""
-    key: Secret | None = Field(None, repr=False)
+    key: Secret | None = Field(default=None, repr=False)
     """The key itself."""
-    key_sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$", repr=False)
+    key_sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$", repr=False)
     """Or its SHA-256, in hex."""
     models: Annotated[list[Text], Listed] | None = None
     """The models that it may use. By default, all."""
@@ -185,7 +185,7 @@ class Key(Section):
 class Settings(ModelOptions):
     host: Text = "127.0.0.1"
     """Address to listen on."""
-    port: int = Field(8000, ge=0, le=65535)
+    port: int = Field(default=8000, ge=0, le=65535)
     """Port to listen on; 0 picks a free one."""
     workers: Count = 1
     """Processes that serve requests."""
@@ -194,13 +194,13 @@ class Settings(ModelOptions):
     a small default model."""
     models: list[ModelOptions] = []
     """Several models, each with a `name` and any of the model settings."""
-    api_keys: Annotated[list[Secret], Listed] = Field([], repr=False)
+    api_keys: Annotated[list[Secret], Listed] = Field(default=[], repr=False)
     """A key that callers must send as a bearer token."""
     keys: list[Key] = []
     """Keys with names, allowed models and rate limits."""
     cors_origins: Annotated[list[Text], Listed] = []
     """An origin that browsers may call from, or `*`."""
-    redis: Annotated[str, AfterValidator(redis_url)] | None = Field(None, repr=False)
+    redis: Annotated[str, AfterValidator(redis_url)] | None = Field(default=None, repr=False)
     """Redis URL for the cache and rate limits. Without it they stay in memory."""
     redis_timeout: Seconds = 0.25
     """Seconds to wait for Redis before going on without it."""
@@ -214,13 +214,13 @@ class Settings(ModelOptions):
     """Seconds of silence after which a stream commits to 200 and sends a comment."""
     upload_timeout: Seconds = 30
     """Seconds that a client has to send its headers, and again its body."""
-    drain_delay: float = Field(0, ge=0)
+    drain_delay: float = Field(default=0, ge=0)
     """Seconds after SIGTERM in which new requests are still served, while `/readyz` fails."""
     drain_timeout: Seconds = 25
     """Seconds after that for running requests to finish."""
     max_body_bytes: Count = 16 * MIB
     """Largest request body."""
-    max_json_depth: int = Field(128, ge=8, le=250)
+    max_json_depth: int = Field(default=128, ge=8, le=250)
     """Deepest nesting in a request body."""
     max_n: Count = 128
     """Largest `n`."""

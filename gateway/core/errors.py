@@ -1,6 +1,6 @@
 """Every failure that a caller can see. The code decides the status."""
 
-from typing import Literal
+from typing import Literal, Self
 
 Code = Literal[
     "invalid_request",
@@ -59,6 +59,11 @@ class GatewayError(Exception):
         self.param = param
         self.retry_after = retry_after
 
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self), *self.args)
+        twin.__dict__.update(self.__dict__)
+        return twin
+
     @property
     def status(self) -> int:
         return STATUS[self.code]
@@ -77,6 +82,14 @@ class BackendFault(GatewayError):
         self.detail = detail
 
 
+class Unreachable(BackendFault):
+    """No connection was made, so the backend never saw the request."""
+
+
+class BrokenOff(BackendFault):
+    """The backend failed after part of an answer, and the answer could not be continued."""
+
+
 class SetupError(Exception):
     """Something that the operator has to fix: a setting, a file or a missing package."""
 
@@ -87,6 +100,10 @@ def invalid(param: str | None, message: str) -> GatewayError:
 
 def unsupported(param: str, message: str) -> GatewayError:
     return GatewayError("unsupported_parameter", message, param)
+
+
+def backend_error(what: str, detail: str = "") -> BackendFault:
+    return BackendFault("backend_error", f"The backend {what}. Try again, or see its log.", detail)
 
 
 def prompt_too_long(tokens: int | str, limit: int | str, wanted: int | str = 0) -> GatewayError:

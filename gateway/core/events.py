@@ -56,8 +56,9 @@ class Delta:
     index: int
     text: str = ""
     tokens: Sequence[Token] = ()  # only when the request asks for them
-    prefill: Sequence[Token] = ()
     finish: Finish | None = None
+    echo: str = ""  # the prompt's text, on a choice's first delta
+    prefill: Sequence[Token] = ()  # and its scored tokens
 
 
 Steps = AsyncGenerator[Step, None]
@@ -79,6 +80,7 @@ def _join(parts: list[Delta]) -> Delta:
         parts[0].index,
         "".join([part.text for part in parts]),
         [token for part in parts for token in part.tokens],
-        [token for part in parts for token in part.prefill],
         parts[-1].finish,
+        parts[0].echo,
+        parts[0].prefill,
     )

@@ -77,6 +77,10 @@ class Request:
     adapter: str | None = None
     ignored: tuple[str, ...] = ()  # fields that were accepted and have no effect
 
+    @property
+    def choices(self) -> int:
+        return self.n if isinstance(self.input, Chat) else self.n * len(self.input)
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -94,7 +98,7 @@ class Call:
     max_tokens: int | None  # None only when the prompt's length or the context is unknown
     stream: bool = False
     stops: tuple[str, ...] = ()  # only saves the backend work: the gateway matches them itself
-    format: Format | None = None
+    constraint: Json | None = None  # the format, as the dialect's `constraint` wrote it
     top_logprobs: int = 0
     prefill: bool = False
     adapter: str | None = None

@@ -1,0 +1,117 @@
+"""From bytes to a validated body, with errors that name the field."""
+
+import codecs
+from typing import Annotated, Any, TypeVar
+
+import orjson
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.config.settings import Settings
+from gateway.core.errors import GatewayError, invalid
+from gateway.core.request import Json
+
+T = TypeVar("T")
+
+
+def _whole_number(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+# JSON has one kind of number, so 100.0 is an integer. It goes last in an annotation.
+Whole = BeforeValidator(_whole_number)
+# A long list of bad items must not make a long list of errors.
+List = Annotated[list[T], FailFast()]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+
+B = TypeVar("B", bound=BaseModel)
+
+
+def parse_json(data: bytes, settings: Settings) -> Json:
+    """Whatever the content type says: curl sends a form's by default."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes files
+        try:
+            data = data.decode("utf-16").encode()
+        except UnicodeError:
+            raise invalid(None, "The request body is broken UTF-16. Send it as UTF-8.") from None
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        payload = orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        raise invalid(None, _why_not_json(data, error, settings)) from None
+    if not isinstance(payload, dict):
+        raise invalid(None, "The request body must be a JSON object.")
+    limit = settings.max_json_depth
+    if data.count(b"{") + data.count(b"[") > limit:
+        for name, value in payload.items():
+            if deeper_than(value, limit - 1):
+                raise invalid(name[:100], f"{name[:100]}: JSON may nest at most {limit} deep.")
+    return payload
+
+
+def _why_not_json(data: bytes, error: orjson.JSONDecodeError, settings: Settings) -> str:
+    if not data.strip():
+        return "The request body is empty. Send a JSON object."
+    if data.startswith(b"\x1f\x8b"):
+        return "The request body is compressed. Send plain JSON."
+    try:
+        data.decode()
+    except UnicodeDecodeError as broken:
+        return f"The request body is not valid UTF-8 at byte {broken.start}."
+    if "depth" in error.msg or "recursion" in error.msg:
+        return f"The request body's JSON may nest at most {settings.max_json_depth} deep."
+    place = f"line {error.lineno}, column {error.colno}"
+    return f"The request body is not valid JSON at {place}: {error.msg}."
+
+
+def deeper_than(value: Any, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def validate(shape: type[B], payload: Json) -> B:
+    try:
+        return shape.model_validate(payload)
+    except ValidationError as error:
+        raise _explain(error.errors(include_url=False, include_input=False), payload) from None
+
+
+def _explain(problems: list[ErrorDetails], payload: Json) -> GatewayError:
+    """A union fails once per branch. The branch that got furthest is the one that was meant."""
+    first = problems[0]["loc"][:1]
+    located = [(_path(one, payload), one["msg"]) for one in problems if one["loc"][:1] == first]
+    path = max((path for path, _ in located), key=len)
+    reasons = dict.fromkeys(_reword(reason) for place, reason in located if place == path)
+    return invalid(path or None, f"{path}: {', or '.join(reasons)}.")
+
+
+def _reword(reason: str) -> str:
+    reason = reason.partition(" or instance of")[0].replace("dictionary", "object")
+    return reason.removeprefix("Input ").removeprefix("Value error, ")
+
+
+def _path(problem: ErrorDetails, value: Any) -> str:
+    """The problem's place in the body, without the names of union branches."""
+    path = ""
+    for part in problem["loc"]:
+        if isinstance(value, list) and isinstance(part, int):
+            path, value = f"{path}[{part}]", value[part]
+        elif isinstance(value, dict) and part in value:
+            path, value = f"{path}.{str(part)[:100]}", value[part]
+    if problem["type"] == "missing":
+        path += f".{problem['loc'][-1]}"
+    return path.lstrip(".")

@@ -1,0 +1,129 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from gateway.api import fields
+from gateway.api.body import List, Whole, validate
+from gateway.api.messages import Message, template_message
+from gateway.api.openai import ChoicesBody, ChoicesWire, finish_reason, shown_tokens
+from gateway.config.settings import Settings
+from gateway.core.errors import invalid, unsupported
+from gateway.core.events import Delta, Token
+from gateway.core.request import Chat, Json, Request
+from gateway.telemetry import Report
+
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+Limit = Annotated[int, Field(ge=1, lt=2**31), Whole]
+
+
+class ChatBody(ChoicesBody):
+    messages: Annotated[List[Message], Field(min_length=1)]
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20), Whole] | None = None
+    modalities: List[str] | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    tools: List[Json] | None = None
+    tool_choice: Any = None
+
+    def chat(self, settings: Settings) -> Chat:
+        continues = bool(self.continue_final_message)
+        if continues and self.add_generation_prompt:
+            message = "Set continue_final_message or add_generation_prompt, not both."
+            raise invalid("continue_final_message", message)
+        variables = self.chat_template_kwargs or {}
+        for name in _RESERVED_VARIABLES:
+            if name in variables:
+                message = f"chat_template_kwargs: {name} belongs at the top of the request."
+                raise invalid("chat_template_kwargs", message)
+        messages = [
+            template_message(message, f"messages[{place}]", settings)
+            for place, message in enumerate(self.messages)
+        ]
+        opens_turn = not continues and self.add_generation_prompt is not False
+        return Chat(messages, variables, opens_turn, continues)
+
+
+class ChatWire(ChoicesWire):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    @staticmethod
+    def parse(route: str, payload: Json, settings: Settings) -> Request:
+        body = validate(ChatBody, payload)
+        if body.top_logprobs and not body.logprobs:
+            raise invalid("top_logprobs", "top_logprobs needs logprobs: true.")
+        if body.modalities and body.modalities != ["text"]:
+            raise unsupported("modalities", "Only text is generated.")
+        if body.tools or body.tool_choice not in (None, "auto", "none"):
+            raise unsupported("tools", "Tool calls are not supported. Leave out tools.")
+        return Request(
+            route=route,
+            payload=payload,
+            input=body.chat(settings),
+            model=body.model,
+            stream=bool(body.stream),
+            n=body.choices_per_prompt(1, settings),
+            sampling=body.sampling(),
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            stops=fields.stops(body.stop, settings),
+            format=body.response_format.format(settings) if body.response_format else None,
+            logprobs=body.top_logprobs or 0 if body.logprobs else None,
+            adapter=body.adapter_id,
+            ignored=fields.unknown_fields(body),
+        )
+
+    def __init__(self, request: Request, report: Report) -> None:
+        super().__init__(request, report)
+        self._opened: set[int] = set()
+
+    def choice(self, choice: Delta) -> Json:
+        assert choice.finish
+        return {
+            "index": choice.index,
+            "message": {"role": "assistant", "content": choice.text, "refusal": None},
+            "logprobs": None if self.request.logprobs is None else _logprobs(choice.tokens),
+            "finish_reason": finish_reason(choice.finish),
+        }
+
+    def chunk(self, delta: Delta) -> bytes:
+        events = b""
+        if delta.index not in self._opened:
+            self._opened.add(delta.index)
+            events = self._event(delta.index, {"role": "assistant", "content": ""})
+        if delta.tokens and shown_tokens(delta.tokens):
+            events += self._event(delta.index, {"content": delta.text}, _logprobs(delta.tokens))
+        elif delta.text:
+            events += self._event(delta.index, {"content": delta.text})
+        if delta.finish:
+            events += self._event(delta.index, {}, None, finish_reason(delta.finish))
+        return events
+
+    def _event(
+        self, index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None
+    ) -> bytes:
+        return self.event(
+            {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        )
+
+
+def token_logprobs(tokens: Sequence[Token]) -> list[Json]:
+    return [
+        _entry(token) | {"top_logprobs": [_entry(one) for one in token.top]}
+        for token in shown_tokens(tokens)
+    ]
+
+
+def _logprobs(tokens: Sequence[Token]) -> Json:
+    return {"content": token_logprobs(tokens), "refusal": None}
+
+
+def _entry(token: Token) -> Json:
+    utf8 = list(token.text.encode()) if token.utf8 is None else token.utf8
+    return {"token": token.text, "logprob": token.logprob, "bytes": utf8}

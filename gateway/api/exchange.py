@@ -1,0 +1,162 @@
+"""One HTTP request and its reply, over plain ASGI."""
+
+import asyncio
+import math
+import random
+import re
+from time import monotonic
+from urllib.parse import quote
+
+import orjson
+from starlette.types import Receive, Scope, Send
+
+from gateway.api.wire import Wire
+from gateway.config.settings import Settings
+from gateway.core.errors import GatewayError
+from gateway.telemetry import Report
+
+# Most replies are gone by then, and never pay for a task that watches their client.
+_WATCH_AFTER = 0.025
+_MOST_IGNORED = 16
+_SAFE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class ClientLeft(Exception):
+    pass
+
+
+class Exchange:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, settings: Settings, route: str
+    ) -> None:
+        self.path: str = scope["path"]
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.reply_headers: list[tuple[bytes, bytes]] = []
+        given = self.headers.get(b"x-request-id")
+        request_id = given.decode() if given and _SAFE_ID.fullmatch(given) else f"req_{new_id()}"
+        self.report = Report(request_id, scope["method"], route, monotonic())
+        self.wire: Wire | None = None
+        self.interruption: Exception | None = None
+        self.streaming = False  # the status is sent, so an error can only be an event
+        self._scope, self._receive, self._send = scope, receive, send
+        self._settings = settings
+        self._task = asyncio.current_task()
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._last_sent = self.report.started
+        self._ending = False
+
+    def header_list(self, name: bytes) -> list[bytes]:
+        """The lower-case items of a header that may be repeated or comma-separated."""
+        values = (value for one, value in self._scope["headers"] if one == name)
+        return [item.strip() for item in b",".join(values).lower().split(b",")]
+
+    def interrupt(self, reason: Exception) -> None:
+        """Make the handler raise `reason`, wherever it is waiting."""
+        if self.interruption is None and not self._ending and self._task is not None:
+            self.interruption = reason
+            self._task.cancel()
+
+    async def body(self) -> bytes:
+        limit = self._settings.max_body_bytes
+        size = int(self.headers.get(b"content-length", 0))
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(self._settings.upload_timeout, self._upload_stalled)
+        parts, received = [], 0
+        try:
+            while max(size, received) <= limit:
+                message = await self._receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientLeft
+                parts.append(message["body"])
+                received += len(parts[-1])
+                if not message["more_body"] and received <= limit:
+                    return b"".join(parts)
+        finally:
+            timer.cancel()
+        raise GatewayError(
+            "request_too_large", f"The request body is over the limit of {limit} bytes."
+        )
+
+    def _upload_stalled(self) -> None:
+        self.reply_headers.append((b"connection", b"close"))
+        seconds = self._settings.upload_timeout
+        message = f"The request body did not arrive within {seconds:g} seconds."
+        self.interrupt(GatewayError("request_timeout", message))
+
+    def watch(self, heartbeats: bool) -> None:
+        """From now on, a client that leaves interrupts the handler."""
+
+        def start() -> None:
+            self._watcher = asyncio.create_task(self._watch(heartbeats))
+
+        self._watcher = asyncio.get_running_loop().call_later(_WATCH_AFTER, start)
+
+    async def _watch(self, heartbeats: bool) -> None:
+        silence = self._settings.heartbeat
+        while True:
+            wait = self._last_sent + silence - monotonic() if heartbeats else None
+            if wait is not None and wait <= 0:
+                await self.send_event(b": keep-alive\n\n")
+                continue
+            try:
+                async with asyncio.timeout(wait):
+                    await self._receive()  # after the body, only a disconnect can come
+                return self.interrupt(ClientLeft())
+            except TimeoutError:
+                pass
+
+    def close(self) -> None:
+        self._ending = True
+        if self._watcher is not None:
+            self._watcher.cancel()
+            self._watcher = None
+
+    async def respond(self, status: int, body: bytes, kind: bytes = b"application/json") -> None:
+        self.close()
+        await self._start(status, [(b"content-type", kind), (b"content-length", b"%d" % len(body))])
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def respond_json(self, value: object, status: int = 200) -> None:
+        await self.respond(status, orjson.dumps(value))
+
+    async def send_event(self, data: bytes, last: bool = False) -> None:
+        if last:
+            self.close()
+        if not self.streaming:
+            self.streaming = True
+            await self._start(200, _STREAM_HEADERS)
+        self._last_sent = monotonic()
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def fail(self, error: GatewayError, body: object) -> None:
+        if self.streaming:
+            event = self.wire and self.wire.broken(error)
+            return await self.send_event(event or b"data: %s\n\n" % orjson.dumps(body), last=True)
+        if error.status == 401:
+            self.reply_headers.append((b"www-authenticate", b"Bearer"))
+        if error.retry_after is not None:
+            self.reply_headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
+        return await self.respond_json(body, error.status)
+
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        report = self.report
+        report.status = status
+        headers = [*headers, (b"x-request-id", report.request_id.encode()), *self.reply_headers]
+        if report.cache:
+            headers.append(
+                (b"x-cache", b"hit" if report.cache == "shared" else report.cache.encode())
+            )
+        if report.ignored:
+            # Unknown field names are the caller's text.
+            names = [quote(name[:64], safe="") for name in report.ignored[:_MOST_IGNORED]]
+            headers.append((b"x-gateway-ignored", ", ".join(names).encode()))
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+def new_id() -> str:
+    return random.randbytes(12).hex()

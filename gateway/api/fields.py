@@ -1,0 +1,110 @@
+"""Request fields that several routes share."""
+
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import Field
+
+from gateway.api.body import Body, List, Whole, deeper_than
+from gateway.config.settings import Settings
+from gateway.core.errors import invalid, unsupported
+from gateway.core.request import Format, Json
+
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Stop = str | List[str] | None
+
+ANY_OBJECT = {"type": "object"}
+
+# Bookkeeping that cannot change an answer, so not worth a mention in x-gateway-ignored.
+_HARMLESS = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+)
+_USE_FORMAT = "Use response_format instead."
+# Leaving any of these out would make the answer wrong.
+_REFUSED = {
+    "audio": "Only text is generated.",
+    "web_search_options": "The gateway has no hosted tools.",
+    "suffix": "Write the model's fill-in-the-middle markers in the prompt instead.",
+    "prompt_logprobs": "Use echo with logprobs on /v1/completions.",
+    "previous_response_id": "The gateway stores nothing; send the whole conversation.",
+    "functions": "Use tools instead.",
+    "stop_token_ids": "Give the tokens' text in stop instead.",
+    **dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _USE_FORMAT
+    ),
+    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "regex", "ebnf"), _USE_FORMAT),
+}
+
+
+def unknown_fields(body: Body) -> tuple[str, ...]:
+    """The names of fields that have no effect. Those that the answer depends on are refused."""
+    if not body.model_extra:
+        return ()
+    for name, advice in _REFUSED.items():
+        if body.model_extra.get(name) not in (None, "", []):
+            raise unsupported(name, f"{name} is not supported. {advice}")
+    given = body.model_extra.items()
+    return tuple(name for name, value in given if value is not None and name not in _HARMLESS)
+
+
+def stops(stop: Stop, settings: Settings, param: str = "stop") -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    listed = [stop] if isinstance(stop, str) else stop
+    if len(listed) > settings.max_stops:
+        raise invalid(param, f"{param}: at most {settings.max_stops} sequences are allowed.")
+    if not all(0 < len(one) <= settings.max_stop_length for one in listed):
+        limit = settings.max_stop_length
+        raise invalid(param, f"{param}: each sequence must have 1 to {limit} characters.")
+    return tuple(dict.fromkeys(listed))
+
+
+class JsonSchema(Body):
+    schema_: Json | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Body):
+    """OpenAI's shapes, and TGI's with a `value`."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: JsonSchema | None = None
+    value: str | Json | None = None
+    schema_: Json | None = Field(None, alias="schema")
+
+    def format(self, settings: Settings, param: str = "response_format") -> Format | None:
+        if self.type == "text":
+            return None
+        if self.type == "regex":
+            if not isinstance(self.value, str):
+                raise invalid(f"{param}.value", f"{param}.value: give the pattern as a string.")
+            return Format(regex=self.value, param=param)
+        schema = self._value(settings, param)
+        if self.type == "json_schema" and schema is not None:  # TGI 3.3 wraps it
+            schema = schema.get("schema", schema)
+        for other in (self.json_schema and self.json_schema.schema_, self.schema_):
+            schema = other if isinstance(other, dict) else schema
+        if schema is None and self.type == "json_object":
+            schema = ANY_OBJECT
+        if not isinstance(schema, dict):
+            place = f"{param}.value" if self.type == "json" else f"{param}.json_schema.schema"
+            raise invalid(place, f"{place}: give a JSON schema, as an object.")
+        return Format(schema=schema, param=param)
+
+    def _value(self, settings: Settings, param: str) -> Any:
+        if not isinstance(self.value, str):
+            return self.value
+        return embedded_object(self.value, f"{param}.value", settings)
+
+
+def embedded_object(text: str, param: str, settings: Settings) -> Json:
+    """A JSON object that came as a string inside the body."""
+    try:
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise invalid(param, f"{param}: this string is not valid JSON: {error.msg}.") from None
+    if not isinstance(value, dict) or deeper_than(value, settings.max_json_depth):
+        raise invalid(
+            param, f"{param}: expected an object, {settings.max_json_depth} deep at most."
+        )
+    return value

@@ -1,0 +1,50 @@
+"""The model list, probes and metrics. None of them calls a backend or Redis."""
+
+import asyncio
+import time
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from gateway import telemetry
+from gateway.api.exchange import Exchange
+from gateway.api.keys import may_use
+from gateway.api.service import Service
+from gateway.config.settings import Key
+from gateway.core.errors import GatewayError
+from gateway.core.request import Json
+
+_STARTED = int(time.time())
+
+
+def _listing(name: str) -> Json:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "gateway"}
+
+
+async def list_models(service: Service, exchange: Exchange, key: Key | None) -> None:
+    models = [model for model in service.catalog.models if model.name and may_use(key, model)]
+    names = [name for model in models for name in (model.name, *model.options.aliases)]
+    await exchange.respond_json({"object": "list", "data": [_listing(name) for name in names]})
+
+
+async def show_model(service: Service, exchange: Exchange, key: Key | None) -> None:
+    name = exchange.path.removeprefix("/v1/models/").rstrip("/")
+    model = service.model(name, key)
+    known = name if name in model.options.aliases else model.name or model.ready().name
+    await exchange.respond_json(_listing(known))
+
+
+async def health(service: Service, exchange: Exchange, key: Key | None) -> None:
+    await exchange.respond_json({"status": "ok"})
+
+
+async def readiness(service: Service, exchange: Exchange, key: Key | None) -> None:
+    if service.draining:
+        raise GatewayError("backend_unavailable", "The gateway is shutting down.")
+    if not any(model.profile for model in service.catalog.models):
+        raise GatewayError("backend_unavailable", "No backend has answered yet.")
+    await exchange.respond_json({"status": "ready"})
+
+
+async def metrics(service: Service, exchange: Exchange, key: Key | None) -> None:
+    page = await asyncio.to_thread(telemetry.scrape)
+    await exchange.respond(200, page, CONTENT_TYPE_PLAIN_0_0_4.encode())

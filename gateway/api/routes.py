@@ -1,0 +1,37 @@
+"""The route table."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from gateway.api import openai, operations
+from gateway.api.chat import ChatWire
+from gateway.api.completions import CompletionsWire
+from gateway.api.exchange import Exchange
+from gateway.api.generation import generate
+from gateway.api.service import Service
+from gateway.config.settings import Key
+from gateway.core.errors import GatewayError
+from gateway.core.request import Json
+
+Handler = Callable[[Service, Exchange, Key | None], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    path: str  # also its label in metrics and logs
+    handler: Handler
+    error_body: Callable[[GatewayError], Json] = openai.error_body
+    probe: bool = False  # needs no key, answers while draining, and is not logged
+
+
+ROUTES = [
+    Route("POST", "/v1/chat/completions", partial(generate, ChatWire)),
+    Route("POST", "/v1/completions", partial(generate, CompletionsWire)),
+    Route("GET", "/v1/models", operations.list_models),
+    Route("GET", "/v1/models/{id}", operations.show_model),
+    Route("GET", "/healthz", operations.health, probe=True),
+    Route("GET", "/readyz", operations.readiness, probe=True),
+    Route("GET", "/metrics", operations.metrics, probe=True),
+]

@@ -1,0 +1,30 @@
+"""What the handlers share."""
+
+from dataclasses import dataclass
+
+from gateway.api.keys import Keyring, may_use
+from gateway.api.limits import Limiter
+from gateway.config.settings import Key, Settings
+from gateway.core.errors import GatewayError
+from gateway.models.catalog import Catalog
+from gateway.models.model import Model
+from gateway.pipeline.answers import Pipeline
+
+
+@dataclass
+class Service:
+    settings: Settings
+    catalog: Catalog
+    pipeline: Pipeline
+    keyring: Keyring
+    limiter: Limiter
+    draining: bool = False  # readiness fails
+    closed: bool = False  # and new requests are refused
+
+    def model(self, name: str | None, key: Key | None) -> Model:
+        model = self.catalog.find(name)
+        if not may_use(key, model):
+            model.ready()  # its name may not be known yet
+            message = f"This API key may not use the model {model.name!r}."
+            raise GatewayError("model_not_allowed", message, "model")
+        return model

@@ -1,0 +1,36 @@
+"""The cache key: a hash of everything, so that a new field can never be forgotten."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from gateway.core.request import RawPrompt, Request
+
+# Raise it when an entry's meaning changes, and keep reading the old one.
+FORMAT_VERSION = 1
+
+# They change only how the answer is delivered, so one entry serves both forms.
+_DELIVERY = ("stream", "stream_options")
+# In these, order and nulls change what the model writes.
+_VERBATIM = frozenset({"schema", "value", "tools", "functions"})
+
+
+def cache_key(request: Request, prompts: Sequence[RawPrompt], model: str, caller: str) -> str:
+    """`model` is the profile's fingerprint, and `caller` the identity of the caller's key."""
+    payload = {name: value for name, value in request.payload.items() if name not in _DELIVERY}
+    whole = orjson.dumps([request.route, model, caller, prompts, _canonical(payload)])
+    return f"gateway:{FORMAT_VERSION}:{hashlib.sha256(whole).hexdigest()}"
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            name: field if name in _VERBATIM or type(field) is str else _canonical(field)
+            for name, field in sorted(value.items())
+            if field is not None
+        }
+    if isinstance(value, list):
+        return [_canonical(one) if isinstance(one, dict | list) else one for one in value]
+    return value

@@ -1,0 +1,147 @@
+"""The connection to Redis: one server, Sentinel or Cluster. No answer ever depends on it."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from time import monotonic
+from typing import Any, NoReturn
+from urllib.parse import urlsplit, urlunsplit
+
+from redis.asyncio import Redis, RedisCluster, Sentinel
+from redis.asyncio.cluster import ClusterNode
+from redis.asyncio.connection import parse_url
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import (
+    ClusterDownError,
+    ReadOnlyError,
+    RedisClusterException,
+    RedisError,
+    ResponseError,
+)
+
+from gateway import telemetry
+from gateway.core.errors import SetupError
+
+log = logging.getLogger("gateway")
+
+_CONNECTIONS = 32
+_CHECK_SECONDS = 1.0
+_COMPLAINT_SECONDS = 60.0
+_FAILURES = (RedisError, RedisClusterException, OSError)
+
+
+class RedisLink:
+    """A failure costs one short timeout. Redis is then skipped until a check finds it well."""
+
+    def __init__(self, url: str, timeout: float) -> None:
+        self.up = True
+        self._url = url
+        self._timeout = timeout
+        self._turns = asyncio.Semaphore(_CONNECTIONS)
+        self._complain_at = 0.0
+        try:
+            self._client = _connect(url, timeout)
+        except (ValueError, TypeError, RedisError, RedisClusterException) as error:
+            raise SetupError(f"redis: the URL cannot be used ({type(error).__name__})") from None
+
+    @property
+    def address(self) -> str:
+        """The URL without its secrets."""
+        parts = urlsplit(self._url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    async def run(self, *command: str | bytes | float) -> Any:
+        """The command's result, or None if Redis is away or refuses it."""
+        async with self._turns:
+            if not self.up:
+                return None
+            try:
+                async with asyncio.timeout(self._timeout):
+                    return await self._client.execute_command(*command)
+            except (ReadOnlyError, ClusterDownError) as error:  # a failover is under way
+                self._lost(error)
+            except ResponseError as error:  # full, for one: reads still work and cost no wait
+                if monotonic() > self._complain_at:
+                    self._complain_at = monotonic() + _COMPLAINT_SECONDS
+                    log.warning("Redis refused %s: %s", command[0], error)
+            except _FAILURES as error:
+                self._lost(error)
+        return None
+
+    def _lost(self, error: Exception) -> None:
+        if self.up and monotonic() > self._complain_at:
+            self._complain_at = monotonic() + _COMPLAINT_SECONDS
+            log.warning("Redis is away, so answers are not cached for now: %r", error)
+        self.up = False
+        telemetry.redis_up().set(0)
+
+    async def watch(self) -> NoReturn:
+        """Run until cancelled."""
+        try:
+            while True:
+                await self._check()
+                await asyncio.sleep(_CHECK_SECONDS)
+        finally:
+            await self._close(self._client)
+
+    async def _check(self) -> None:
+        # A new client finds a new primary or cluster layout, and holds no dead connection.
+        client = self._client if self.up else _connect(self._url, self._timeout)
+        try:
+            async with asyncio.timeout(max(2.0, self._timeout)):
+                await client.execute_command("PING")
+        except _FAILURES as error:
+            self._lost(error)
+            stale = client
+        else:
+            if client is self._client:
+                telemetry.redis_up().set(self.up)
+                return
+            stale, self._client, self.up = self._client, client, True
+            telemetry.redis_up().set(1)
+            log.info("Redis is back")
+        await self._close(stale)
+
+    async def _close(self, client: Any) -> None:
+        sentinel = getattr(getattr(client, "connection_pool", None), "sentinel_manager", None)
+        for one in (client, *(sentinel.sentinels if sentinel else ())):
+            with suppress(*_FAILURES):
+                async with asyncio.timeout(self._timeout):
+                    await one.aclose()
+
+
+def _connect(url: str, timeout: float) -> Any:
+    """Makes no connection yet. The client's own retries and long timeouts would stall requests."""
+    parts = urlsplit(url)
+    scheme, _, mode = parts.scheme.partition("+")
+    patience: dict[str, Any] = {
+        "socket_connect_timeout": timeout,
+        "socket_timeout": max(1.0, timeout),
+        # One more try, at once, gets past a pooled connection that the server has closed.
+        "retry": Retry(NoBackoff(), 1),
+        "protocol": 2,
+    }
+    if not mode:
+        client: Any = Redis.from_url(url, **patience)
+        client.connection_pool.make_connection()  # refuses unknown options in the URL
+        return client
+    login, at, hosts = parts.netloc.rpartition("@")
+    default_port = 26379 if mode == "sentinel" else 6379
+    nodes = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    addresses = [(node.hostname or "localhost", node.port or default_port) for node in nodes]
+    service, _, database = parts.path.strip("/").partition("/")
+    path = database if mode == "sentinel" else ""
+    options: dict[str, Any] = dict(
+        parse_url(urlunsplit((scheme, login + at, path, parts.query, "")))
+    )
+    options.pop("connection_class", None)
+    tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
+    common: dict[str, Any] = patience | tls | ({"ssl": True} if scheme == "rediss" else {})
+    if mode == "cluster":
+        return RedisCluster(
+            startup_nodes=[ClusterNode(*one) for one in addresses], **options | common
+        )
+    watching = common | {"password": options.pop("sentinel_password", None)}
+    sentinel = Sentinel(addresses, sentinel_kwargs=watching | {"socket_timeout": timeout})
+    return sentinel.master_for(service or "mymaster", **options | common)

@@ -1,0 +1,57 @@
+"""Where answers are kept. A store never fails: what it cannot do is a miss."""
+
+from collections import OrderedDict
+from time import monotonic
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:  # the Redis client is loaded only when it is used
+    from gateway.cache.redis import RedisLink
+
+
+class Store(Protocol):
+    async def get(self, key: str) -> bytes | None: ...
+
+    async def set(self, key: str, value: bytes, ttl: float) -> None: ...
+
+
+class MemoryStore:
+    """Drops the least recently used entries to stay within its size."""
+
+    _ENTRY_OVERHEAD = 350  # the key and the Python objects around the value
+
+    def __init__(self, max_bytes: int) -> None:
+        self._free = self._max_bytes = max_bytes
+        self._entries: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
+
+    async def get(self, key: str) -> bytes | None:
+        entry = self._entries.get(key)
+        if entry is None or entry[0] <= monotonic():
+            return None
+        self._entries.move_to_end(key)
+        return entry[1]
+
+    async def set(self, key: str, value: bytes, ttl: float) -> None:
+        if key in self._entries:
+            self._drop(key)
+        size = len(value) + self._ENTRY_OVERHEAD
+        if size > self._max_bytes:
+            return
+        while self._free < size:
+            self._drop(next(iter(self._entries)))
+        self._entries[key] = (monotonic() + ttl, value)
+        self._free -= size
+
+    def _drop(self, key: str) -> None:
+        self._free += len(self._entries.pop(key)[1]) + self._ENTRY_OVERHEAD
+
+
+class RedisStore:
+    def __init__(self, link: "RedisLink") -> None:
+        self._link = link
+
+    async def get(self, key: str) -> bytes | None:
+        value = await self._link.run("GET", key)
+        return value if isinstance(value, bytes) else None
+
+    async def set(self, key: str, value: bytes, ttl: float) -> None:
+        await self._link.run("SET", key, value, "PX", max(1, int(ttl * 1000)))

@@ -1,0 +1,100 @@
+"""The `gateway` command."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+from gateway import __version__, server
+from gateway.config.settings import Settings
+from gateway.config.sources import FILE_ONLY, LISTS, flag_name, load_settings
+from gateway.core.errors import SetupError
+from gateway.local import DEFAULT_MODEL, run_engine
+from gateway.telemetry import configure_logging
+
+# These come first in the help. The rest are for tuning.
+_MAIN_FLAGS = (
+    *("backends", "local", "dialect", "tokenizer", "backend_token", "redis", "cache"),
+    *("api_keys", "host", "port", "workers"),
+)
+_PLACEHOLDERS = {"backends": "URL", "redis": "URL", "local": "[REPO_OR_GGUF]", "api_keys": "KEY"}
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SetupError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """An OpenAI-compatible gateway over raw generation backends."""
+    configure_logging("plain")
+
+
+def _option(name: str) -> click.Option:
+    """Values stay text, so that flags, variables and the file are checked by the same code."""
+    field, flag = Settings.model_fields[name], flag_name(name)
+    text = " ".join((field.description or "").replace("`", "").split())
+    if field.default not in (None, []):
+        text += f" [default: {field.default}]"
+    if field.annotation is bool:
+        return click.Option([f"{flag}/--no-{flag[2:]}", name], default=None, help=text)
+    placeholder = _PLACEHOLDERS.get(name, "N" if field.annotation in (int, float) else "TEXT")
+    if get_origin(field.annotation) is Literal:
+        placeholder = "|".join(get_args(field.annotation))
+    bare: dict[str, Any] = (
+        {"is_flag": False, "flag_value": DEFAULT_MODEL} if name == "local" else {}
+    )
+    return click.Option(
+        [flag, name], multiple=name in LISTS, metavar=placeholder, help=text, **bare
+    )
+
+
+def _with_settings(command: click.Command) -> click.Command:
+    rest = [name for name in Settings.model_fields if name not in (*_MAIN_FLAGS, *FILE_ONLY)]
+    command.params.append(click.Option(["--config"], metavar="FILE", help="YAML settings file."))
+    command.params += [_option(name) for name in (*_MAIN_FLAGS, *rest)]
+    command.epilog = "Each flag has a variable: --api-key is GATEWAY_API_KEY."
+    return command
+
+
+def _settings(config: str | None, **flags: Any) -> Settings:
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    settings = load_settings(given, config, os.environ)
+    configure_logging(settings.log_format)
+    return settings
+
+
+@contextmanager
+def _local_engine(settings: Settings) -> Iterator[Settings]:
+    """The settings, with the embedded engine as their backend if they ask for one."""
+    if not settings.local:
+        yield settings
+        return
+    source = DEFAULT_MODEL if settings.local.lower() in ("1", "true") else settings.local
+    with run_engine(source, settings.context_length) as engine:
+        yield settings.model_copy(
+            update={
+                "backends": [engine.url],
+                "dialect": "llamacpp",
+                "backend_token": engine.token,
+                "name": settings.name or engine.name,
+                "tokenizer": settings.tokenizer or engine.tokenizer,
+            }
+        )
+
+
+@_with_settings
+@main.command()
+def serve(**flags: Any) -> None:
+    """Serve OpenAI's API over --backend URL, --local or --config FILE."""
+    settings = _settings(**flags)
+    # The port comes first: a taken one should not cost a download to find out.
+    with server.listen(settings) as listener, _local_engine(settings) as settings:
+        server.serve(settings, listener)

@@ -1,0 +1,201 @@
+"""Reads the settings. Flags beat variables, which beat the file."""
+
+import codecs
+import difflib
+import logging
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.config.settings import Defaults, Key, ModelOptions, Settings
+from gateway.core.errors import SetupError
+from gateway.core.request import Json
+
+log = logging.getLogger("gateway")
+
+# A list's flag is its name in the singular, and is repeated.
+LISTS = {
+    "backends": "backend",
+    "aliases": "alias",
+    "end_markers": "end_marker",
+    "api_keys": "api_key",
+    "cors_origins": "cors_origin",
+}
+FILE_ONLY = ("models", "keys", "defaults")
+
+_PLURAL = {singular: plural for plural, singular in LISTS.items()}
+_SECTIONS: dict[Any, type[BaseModel]] = {"models": ModelOptions, "keys": Key, "defaults": Defaults}
+_SECRET = re.compile(r"\$(\$?)\{(\w+)\}")
+# What Kubernetes sets in every pod of a namespace with a Service named gateway or gateway-*.
+_INJECTED = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)")
+
+
+def flag_name(setting: str) -> str:
+    return "--" + LISTS.get(setting, setting).replace("_", "-")
+
+
+def variable_name(setting: str) -> str:
+    return f"GATEWAY_{LISTS.get(setting, setting).upper()}"
+
+
+def load_settings(flags: Json, config: str | None, environment: Mapping[str, str]) -> Settings:
+    config = config or environment.get("GATEWAY_CONFIG")
+    from_file = _read_file(Path(config), environment) if config else {}
+    from_variables = _read_variables(environment)
+    origins = {name: variable_name(name) for name in from_variables}
+    origins |= {name: flag_name(name) for name in flags}
+    try:
+        settings = Settings.model_validate(from_file | from_variables | flags)
+    except ValidationError as error:
+        problems = [_describe(problem, origins, config) for problem in error.errors()]
+        raise SetupError("\n".join(problems)) from None
+    for problem in _conflicts(settings):
+        raise SetupError(f"{config}: {problem}" if config else problem)
+    return settings
+
+
+def _read_variables(environment: Mapping[str, str]) -> Json:
+    names = [name for name in Settings.model_fields if name not in FILE_ONLY]
+    known = {f"GATEWAY_{name.upper()}": name for name in names}
+    known |= {variable_name(name): name for name in names}
+    values: Json = {}
+    injected = []
+    for variable, value in sorted(environment.items()):
+        name = known.get(variable)
+        if not variable.startswith("GATEWAY_") or variable == "GATEWAY_CONFIG":
+            continue
+        if value.startswith("tcp://") or (name is None and _INJECTED.search(variable)):
+            injected.append(variable)
+        elif name is None:
+            log.warning("Ignoring the unknown variable %s%s", variable, _nearest(variable, known))
+        elif name in LISTS and value.strip():
+            values[name] = [one.strip() for one in re.split(r"[,\n]", value) if one.strip()]
+        elif value.strip():
+            values[name] = value.strip()
+    if injected:
+        log.warning("Ignoring %s, which Kubernetes sets for a Service", ", ".join(injected))
+    return values
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated name, of which YAML would keep only the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for name, _ in node.value:
+            if isinstance(name, yaml.ScalarNode):
+                if name.value in seen:
+                    problem = f"{name.value} is set twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=name.start_mark)
+                seen.add(name.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read_file(path: Path, environment: Mapping[str, str]) -> Json:
+    try:
+        data = path.expanduser().read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        document = yaml.load(data.decode("utf-16" if utf16 else "utf-8-sig"), _Loader)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except yaml.MarkedYAMLError as error:  # its full text would quote the line, secrets and all
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SetupError(f"{path}, line {line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise SetupError(f"{path} is not YAML: {str(error).splitlines()[0]}") from None
+    if not isinstance(document, dict | None):
+        raise SetupError(f"{path} must hold settings as `name: value` lines")
+    values = _section(_expand(document or {}, environment, path))
+    models = values.get("models")
+    if isinstance(models, dict):
+        values["models"] = {name: _section(model) for name, model in models.items()}
+    elif isinstance(models, list):
+        values["models"] = [_section(model) for model in models]
+    return dict(values)
+
+
+def _section(values: Any) -> Any:
+    """A flag's spelling works in the file too, and an empty value leaves the default."""
+    if not isinstance(values, dict):
+        return values
+    section: Json = {}
+    for typed, value in values.items():
+        name = str(typed).replace("-", "_")
+        name = _PLURAL.get(name, name)
+        if name in section:
+            raise SetupError(f"{name} is set twice, once as {typed}")
+        if value is not None:
+            section[name] = value
+    return section
+
+
+def _expand(value: Any, environment: Mapping[str, str], path: Path) -> Any:
+    """`${NAME}` is replaced after parsing, so that a secret's characters are never YAML."""
+
+    def secret(found: re.Match[str]) -> str:
+        if found[1]:
+            return found[0][1:]
+        if found[2] not in environment:
+            raise SetupError(f"{path} uses {found[0]}, but that variable is not set")
+        return environment[found[2]]
+
+    if isinstance(value, dict):
+        return {name: _expand(one, environment, path) for name, one in value.items()}
+    if isinstance(value, list):
+        return [_expand(one, environment, path) for one in value]
+    return _SECRET.sub(secret, value) if isinstance(value, str) else value
+
+
+def _nearest(name: str, valid: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(valid), 1, cutoff=0.3)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _describe(problem: ErrorDetails, origins: dict[str, str], config: str | None) -> str:
+    place = problem["loc"]
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)[1:]
+    where = origins.get(str(place[0])) or f"{config}: {path}"
+    if problem["type"] != "extra_forbidden":
+        return f"{where}: {problem['msg'].removeprefix('Value error, ')}"
+    name = str(place[-1])
+    section = next((_SECTIONS[part] for part in place[-2::-1] if part in _SECTIONS), Settings)
+    if name in Settings.model_fields:
+        return f"{where}: this setting belongs at the top level"
+    return f"{where}: unknown setting{_nearest(name, section.model_fields)}"
+
+
+def _conflicts(settings: Settings) -> Iterable[str]:
+    """What no single field can tell."""
+    if settings.local and (settings.backends or settings.models):
+        yield "local cannot be combined with backends or models"
+    if not (settings.local or settings.backends or settings.models):
+        yield "no model to serve: give --backend URL, --local or --config FILE"
+    if settings.models and (settings.name or settings.aliases or settings.fallback):
+        yield "with models, set name, aliases and fallback on each model"
+    models = settings.served_models()
+    names = [name for model in models for name in (model.name, *model.aliases) if name]
+    for place, model in enumerate(models):
+        where = f"models[{place}]." if settings.models else ""
+        own = [model.name, *model.aliases]
+        if not (model.backends or settings.local):
+            yield f"{where}backends: give at least one URL"
+        if len(models) > 1 and not model.name:
+            yield f"{where}name: each of several models needs a name"
+        if any(names.count(name) > 1 for name in own if name):
+            yield f"{where}name: a name or alias is used twice"
+        if model.fallback and (model.fallback not in names or model.fallback in own):
+            others = [name for name in names if name not in own]
+            yield f"{where}fallback: name another model{_nearest(model.fallback, others)}"
+    for place, key in enumerate(settings.keys):
+        if key.name in (other.name for other in settings.keys[:place]):
+            yield f"keys[{place}].name: {key.name!r} is used twice"
+        for name in key.models or ():
+            if all(model.name for model in models) and name not in names:
+                yield f"keys[{place}].models: there is no model {name!r}{_nearest(name, names)}"

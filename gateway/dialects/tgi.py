@@ -1,0 +1,203 @@
+"""Text Generation Inference, 0.8 to 3.3."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from gateway import grammar
+from gateway.core.errors import GatewayError, backend_error, prompt_too_long, unsupported
+from gateway.core.events import LOGPROB_FLOOR, Cause, Step, Token
+from gateway.core.request import Call, Format, Json
+from gateway.dialects.base import (
+    Capabilities,
+    Decoder,
+    Dialect,
+    Facts,
+    Fetch,
+    logprob,
+    parse_version,
+    status_error,
+)
+
+# From 3.0 a long answer is stitched from rounds. A round that cannot start reads as `length`.
+ROUND = 1024
+
+_CAUSES: dict[str, Cause] = {"eos_token": "eos", "stop_sequence": "stop", "length": "length"}
+_EVENT_STATUS = {"validation": 422, "overloaded": 429}
+_OVER_TOTAL = re.compile(r"must be <= (\d+)\. Given: (\d+) `inputs` tokens and (\d+)")
+_OVER_INPUT = re.compile(r"`inputs` must have less than (\d+) tokens\. Given: (\d+)")
+
+
+class Tgi(Dialect):
+    name = "tgi"
+
+    @classmethod
+    def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
+        return Capabilities(
+            # Its frequency_penalty is another formula, under which 0.01 can wreck an answer.
+            hints=frozenset({"top_p", "top_k", "typical_p", "repetition_penalty", "seed"}),
+            stops=4,
+            top_logprobs=version >= (1, 0, 3),
+            prompt_logprobs=True,
+            regex=version >= (1, 4, 1),  # earlier versions drop a grammar in silence
+            json_schema=version >= (1, 4, 1),
+            adapters=version >= (2, 1, 0),
+            needs_limit=True,  # the default is 20, 100 or the context, by version
+        )
+
+    @classmethod
+    async def detect(cls, fetch: Fetch, model: str | None) -> Self | None:
+        info = await fetch("/info", None)
+        if not (isinstance(info, dict) and "model_id" in info and "max_total_tokens" in info):
+            return None
+        version = str(info.get("version", "unknown"))
+        # From 2.0 the router of a vision model downloads every ![](url) in the prompt.
+        text_only = info.get("model_pipeline_tag") in ("text-generation", "text2text-generation")
+        sees_images = parse_version(version) >= (2, 0, 0) and not text_only
+        facts = Facts(
+            model_id=info["model_id"],
+            version=version,
+            revision=info.get("model_sha"),
+            dtype=info.get("model_dtype"),  # gone since 2.3
+            repository=info["model_id"],
+            context=info["max_total_tokens"],
+            max_input=info.get("max_input_tokens") or info.get("max_input_length"),
+            triggers=("![](",) if sees_images else (),
+            extra={"stops": info.get("max_stop_sequences", 4)},
+        )
+        return cls(facts)
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self.can = replace(self.can, stops=facts.extra["stops"])
+        self._stitches = parse_version(facts.version) >= (3, 0, 0)
+
+    def encode(self, call: Call) -> tuple[str, Json]:
+        sampling = call.sampling
+        parameters: Json = {
+            "max_new_tokens": call.max_tokens,
+            "do_sample": not sampling.greedy,  # temperature 1 alone would be greedy
+            "details": True,
+            "return_full_text": False,
+        }
+        # Any of these turns sampling on, and their neutral values are refused.
+        if not sampling.greedy:
+            parameters["temperature"] = sampling.temperature
+            if sampling.top_k:
+                parameters["top_k"] = min(sampling.top_k, 2**31 - 1)
+            for name, mass in (("top_p", sampling.top_p), ("typical_p", sampling.typical_p)):
+                if mass < 0.9999999:  # closer to 1 than this rounds to 1 as a float32
+                    parameters[name] = max(mass, 1e-7)
+            if sampling.seed is not None:
+                parameters["seed"] = sampling.seed % 2**64
+        if sampling.repetition_penalty != 1:
+            parameters["repetition_penalty"] = sampling.repetition_penalty
+        if call.stops:
+            parameters["stop"] = call.stops
+        if call.top_logprobs:
+            parameters["top_n_tokens"] = call.top_logprobs
+        if call.prefill:
+            parameters["decoder_input_details"] = True
+        if call.adapter:
+            parameters["adapter_id"] = call.adapter
+        if call.constraint:
+            parameters |= call.constraint
+        path = "/generate_stream" if call.stream else "/generate"
+        return path, {"inputs": call.prompt.text, "parameters": parameters}
+
+    def constraint(self, format: Format) -> Json:
+        return {"grammar": grammar.tgi_grammar(format)}
+
+    def decoder(self, call: Call) -> Decoder:
+        return _Decoder(call, self._stitches)
+
+    def error(self, status: int, reply: Any) -> GatewayError:
+        return _error(status, reply)
+
+    async def tokenize(self, fetch: Fetch, text: str, plain: bool = False) -> list[int] | None:
+        tokens = await fetch("/tokenize", {"inputs": text})  # from 1.4, with a fast tokenizer
+        return [token["id"] for token in tokens] if isinstance(tokens, list) else None
+
+
+def _error(status: int, reply: Any) -> GatewayError:
+    message = str(reply.get("error") if isinstance(reply, dict) else reply)
+    if status == 422:
+        if found := _OVER_TOTAL.search(message):
+            return prompt_too_long(found[2], found[1], found[3])
+        if found := _OVER_INPUT.search(message):
+            return prompt_too_long(found[2], found[1])
+        if "`top_n_tokens`" in message:
+            most = found[1] if (found := re.search(r"<= (\d+)", message)) else 0
+            return unsupported(
+                "top_logprobs",
+                f"The backend gives at most {most} top_logprobs. Ask for fewer, or start TGI "
+                "with a higher --max-top-n-tokens.",
+            )
+        if "grammar is not supported" in message:
+            return unsupported(
+                "response_format",
+                "The backend has grammars turned off. Leave out response_format, or start TGI "
+                "without --disable-grammar-support.",
+            )
+    return status_error(status, message)
+
+
+def _tokens(entries: list[Json]) -> list[Token]:
+    return [
+        Token(
+            entry["text"],
+            entry["id"],
+            # The usual case skips a function call per token.
+            score if (score := entry["logprob"]) and score > LOGPROB_FLOOR else logprob(score),
+            entry.get("special", False),
+        )
+        for entry in entries
+    ]
+
+
+class _Decoder(Decoder):
+    """Text comes from the tokens: `generated_text` is empty when it ends inside a character."""
+
+    def __init__(self, call: Call, stitches: bool) -> None:
+        super().__init__(call)
+        self._stitches = stitches
+        self._count = 0
+
+    def event(self, event: Any) -> Step:
+        if "error" in event:  # a stream answers 200 even to a request that it refuses
+            raise _error(_EVENT_STATUS.get(event.get("error_type"), 500), event)
+        tokens = _tokens([event["token"]])
+        self._count += 1
+        if self.call.top_logprobs:
+            tokens[0].top = _tokens(event.get("top_tokens") or [])
+        details = event.get("details")
+        if details is None:
+            return Step(tokens)
+        return self._last(tokens, details, details.get("input_length"))
+
+    def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:
+        if isinstance(reply, list):  # some hosts answer as TGI's root route does
+            (reply,) = reply
+        if "error" in reply:
+            return self.event(reply)
+        details = reply["details"]
+        tokens = _tokens(details["tokens"])
+        self._count = len(tokens)
+        if self.call.top_logprobs:
+            for token, top in zip(tokens, details.get("top_tokens") or [], strict=False):
+                token.top = _tokens(top)
+        prefill = _tokens(details.get("prefill") or [])
+        counted = int(headers.get(b"x-prompt-tokens", len(prefill)))
+        step = self._last(tokens, details, counted or None)
+        step.prefill = prefill
+        return step
+
+    def _last(self, tokens: list[Token], details: Json, prompt_tokens: int | None) -> Step:
+        cause = _CAUSES.get(details["finish_reason"])
+        if cause is None:
+            raise backend_error("gave up on the answer", "unknown finish reason")
+        early = cause == "length" and self._count < (self.call.max_tokens or 0)
+        if early and self._stitches and self._count and self._count % ROUND == 0:
+            return Step(tokens, None, prompt_tokens, paused=True)
+        return Step(tokens, cause, prompt_tokens, seed=details.get("seed"))

@@ -1,0 +1,30 @@
+"""The served models, by name."""
+
+from collections.abc import Sequence
+
+from gateway.config.settings import ModelOptions
+from gateway.core.errors import GatewayError
+from gateway.models.model import Model
+
+
+class Catalog:
+    def __init__(self, options: Sequence[ModelOptions]) -> None:
+        self.models = [Model(one) for one in options]
+        self._by_name = {
+            name: model
+            for model in self.models
+            for name in (model.options.name, *model.options.aliases)
+            if name
+        }
+        for model in self.models:
+            model.fallback = self._by_name.get(model.options.fallback or "")
+
+    def find(self, name: str | None) -> Model:
+        """A lone model answers to any name: clients send `tgi`, `dummy` or `gpt-4o`."""
+        if len(self.models) == 1:
+            return self.models[0]
+        if name in self._by_name:
+            return self._by_name[name]
+        problem = f"There is no model {name[:100]!r}" if name else "Name a model"
+        message = f"{problem}. The models are: {', '.join(self._by_name)}."
+        raise GatewayError("model_not_found", message, "model")

@@ -1,0 +1,174 @@
+"""Joins what the backend, the tokenizer files and the settings say of a model."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import orjson
+
+from gateway.config.settings import ModelOptions
+from gateway.core.errors import SetupError
+from gateway.core.request import Json
+from gateway.dialects.base import Dialect, Fetch
+from gateway.models.files import ModelFiles, read_text
+from gateway.models.guard import MARK, ZERO_WIDTH_SPACE, Guard
+from gateway.models.template import ChatTemplate
+from gateway.models.vocabulary import Vocabulary
+from gateway.output.markers import MARKER_SHAPE, Markers
+
+log = logging.getLogger("gateway")
+
+_PROBE = "Probe: 12 größer"
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    """How the backend turns a prompt into tokens."""
+
+    vocabulary: Vocabulary | None  # None if there is none here, or it is not the backend's
+    remote: bool  # whether the backend has a route for it
+    bos: str  # empty unless the model wants one before every prompt
+    backend_adds_bos: bool
+    added: int  # how many tokens the backend puts around a text prompt
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    dialect: Dialect
+    fingerprint: str  # changes when anything that changes answers does
+    context: int | None
+    max_input: int | None
+    template: ChatTemplate | None
+    template_source: str  # where it came from, or why there is none
+    named_tokens: dict[str, str]
+    tokenizing: Tokenizing
+    sends_ids: bool
+    markers: Markers
+    extra_ends: tuple[str, ...]  # end markers at which the backend may not stop by itself
+    guard: Guard
+    triggers: tuple[str, ...]
+    defaults: Json
+
+
+async def build_profile(
+    options: ModelOptions, dialect: Dialect, fetch: Fetch, files: ModelFiles, origin: str
+) -> Profile:
+    """`origin` says where the files came from, or why there are none."""
+    facts, can = dialect.facts, dialect.can
+    reported = {"bos_token": facts.bos, "eos_token": facts.eos}
+    named = {name: text for name, text in reported.items() if text} | files.named_tokens
+    tokenizing = await _probe(dialect, fetch, files, named.get("bos_token", ""))
+    spellings = set(files.specials.values())
+    if files.vocabulary and not tokenizing.vocabulary:
+        log.warning("The tokenizer of %s is not the backend's; only its template is used", origin)
+        files = replace(files, vocabulary=None, specials={}, end_ids=())
+    if not files.vocabulary:
+        files = replace(files, specials=files.specials | await dialect.special_tokens(fetch))
+    spellings |= {*files.specials.values(), *named.values()}
+    template, template_source = choose_template(options, files, named, facts.template, origin)
+    markers = _markers(options, files, named, template, spellings, can.marks_specials)
+    triggers = () if files.text_only else facts.triggers
+    sends_ids = can.token_ids and (tokenizing.remote or tokenizing.vocabulary is not None)
+    controls = spellings | set(MARKER_SHAPE.findall(" ".join(markers.stripped)))
+    context = min(filter(None, (options.context_length, facts.context)), default=None)
+    defaults = options.defaults.model_dump(exclude_none=True)
+    identity = [
+        *(dialect.name, facts.model_id, facts.revision, facts.dtype, context),
+        *(template and template.source, sorted(markers.ends), sorted(markers.stripped)),
+        *(tokenizing.bos, defaults, options.on_empty, options.template_inputs),
+    ]
+    return Profile(
+        name=options.name or facts.model_id,
+        dialect=dialect,
+        fingerprint=hashlib.sha256(orjson.dumps(identity)).hexdigest(),
+        context=context,
+        max_input=min(filter(None, (facts.max_input, context and context - 1)), default=None),
+        template=template,
+        template_source=template_source,
+        named_tokens=named,
+        tokenizing=tokenizing,
+        sends_ids=sends_ids,
+        markers=markers,
+        extra_ends=tuple(sorted(markers.ends - {facts.eos or named.get("eos_token")})),
+        guard=Guard([*controls, *triggers], MARK if sends_ids else ZERO_WIDTH_SPACE),
+        triggers=triggers,
+        defaults=defaults,
+    )
+
+
+async def _probe(dialect: Dialect, fetch: Fetch, files: ModelFiles, bos: str) -> Tokenizing:
+    """Tokenize one text on both sides. If it starts with BOS, an added BOS shows as a pair."""
+    vocabulary, text = files.vocabulary, bos + _PROBE
+    local = vocabulary.encode(text, add_special_tokens=True) if vocabulary else None
+    remote = await dialect.tokenize(fetch, text)
+    wanted = bool(bos) and (files.adds_bos or (local is not None and local[0] == local[1]))
+    if remote and len(remote) > 1:
+        backend_adds = bool(bos) and remote[0] == remote[1]
+    else:
+        remote = None
+        backend_adds = wanted if dialect.facts.adds_bos is None else dialect.facts.adds_bos
+    added = 0
+    if vocabulary and local:
+        bare = vocabulary.encode(text)
+        if remote is None:
+            added = len(local) - len(bare) + backend_adds - (bool(bos) and local[0] == local[1])
+        elif bare in (remote[: len(bare)], remote[1 : len(bare) + 1]):
+            added = len(remote) - len(bare)
+        else:
+            vocabulary = None
+    uses_bos = wanted or backend_adds
+    return Tokenizing(vocabulary, remote is not None, bos if uses_bos else "", backend_adds, added)
+
+
+def choose_template(
+    options: ModelOptions,
+    files: ModelFiles,
+    named: dict[str, str],
+    from_backend: str | None,
+    origin: str,
+) -> tuple[ChatTemplate | None, str]:
+    if override := options.chat_template:
+        if "{{" in override or "{%" in override:
+            return ChatTemplate(override, named), "the chat_template setting"
+        if override in files.templates:
+            return ChatTemplate(files.templates[override], named), f"{override!r} of {origin}"
+        if Path(override).expanduser().is_file():
+            return ChatTemplate(read_text(Path(override).expanduser()), named), override
+        known = ", ".join(files.templates) or "none"
+        raise SetupError(
+            f"chat_template: {override!r} is not a file, Jinja text or one of the model's "
+            f"templates ({known})"
+        )
+    try:
+        if "default" in files.templates:
+            return ChatTemplate(files.templates["default"], named), origin
+        if from_backend:
+            return ChatTemplate(from_backend, named), "the backend"
+    except SetupError as error:
+        return None, str(error)
+    if files.templates:
+        return None, f"{origin} has only the named templates {', '.join(files.templates)}"
+    return None, f"{origin} has none" if files.vocabulary or files.named_tokens else origin
+
+
+def _markers(
+    options: ModelOptions,
+    files: ModelFiles,
+    named: dict[str, str],
+    template: ChatTemplate | None,
+    spellings: set[str],
+    marks_specials: bool,
+) -> Markers:
+    closing, frame = template.sample() if template else ("", "")
+    turns = {*MARKER_SHAPE.findall(frame), *(one for one in spellings if one in frame)}
+    closers = [marker for marker in turns if marker.strip() and closing.lstrip().startswith(marker)]
+    ends = {*options.end_markers, named.get("eos_token", ""), max(closers, key=len, default="")}
+    for id in files.end_ids:
+        spelled = files.vocabulary.bytes_of(id) if files.vocabulary else None
+        ends.add(files.specials.get(id) or (spelled or b"").decode(errors="ignore"))
+    if not MARKER_SHAPE.fullmatch(bos := named.get("bos_token", "")):
+        turns.discard(bos)  # "<s>" opens no turn, and is also an HTML tag
+    stripped = turns if marks_specials else turns | spellings
+    return Markers(ends - {""}, {one for one in stripped if one.strip()}, files.specials)

@@ -1,0 +1,169 @@
+"""From messages or a raw prompt to exactly what the backend is sent, and its length."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
+from gateway.core.request import Chat, Prompt, RawPrompt
+from gateway.dialects.base import Dialect, Fetch
+from gateway.models.guard import MARK, unmark
+from gateway.models.profile import Profile
+
+T = TypeVar("T")
+
+# Longer texts are tokenized off the event loop.
+_INLINE_CHARACTERS = 32 * 1024
+# A text that is probably over the limit is counted in slices, so that it is refused early.
+_SLICE = 128 * 1024
+_CHARACTERS_PER_TOKEN = 8
+
+
+class Consult(Protocol):
+    """Puts a question to one of the model's backends."""
+
+    async def __call__(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T: ...
+
+
+def render(profile: Profile, chat: Chat) -> str:
+    if profile.template is None:
+        raise invalid(
+            "messages",
+            "This model has no chat template. Use /v1/completions, or start the gateway with "
+            "--tokenizer REPO_OR_DIR or --chat-template FILE.",
+        )
+    protect = profile.guard.protect
+    messages, variables = protect(chat.messages), protect(chat.variables)
+    return profile.template.render(replace(chat, messages=messages, variables=variables))
+
+
+class Encoder:
+    """Tokenizes here when the model's vocabulary is at hand, and else asks the backend."""
+
+    def __init__(self, profile: Profile, consult: Consult) -> None:
+        self._profile = profile
+        self._tokenizing = profile.tokenizing
+        self._vocabulary = profile.tokenizing.vocabulary
+        self._consult = consult
+
+    async def prompt(self, source: RawPrompt, rendered: bool = False) -> Prompt:
+        if not isinstance(source, str):
+            return await self._from_ids(source)
+        if not rendered:
+            self._refuse_triggers(source)
+        await self._refuse_if_huge(source)
+        bos = self._tokenizing.bos
+        text = source.removeprefix(bos)
+        if self._profile.sends_ids:
+            ids = await self._ids(bos + text, marked=rendered and MARK in text)
+            return Prompt(unmark(source) if rendered else source, ids, len(ids))
+        return await self._from_text(text if self._tokenizing.backend_adds_bos else bos + text)
+
+    async def continued(self, prompt: Prompt, text: str, ids: Sequence[int] | None) -> Prompt:
+        """The prompt followed by the answer so far. `ids` are the answer's, if all are known."""
+        if prompt.ids is None:
+            return await self._from_text(prompt.text + text)
+        joined = [*prompt.ids, *(await self.plain(text, first=False) if ids is None else ids)]
+        return Prompt(prompt.text + text, joined, len(joined))
+
+    async def _from_text(self, text: str) -> Prompt:
+        if not text:
+            raise invalid("prompt", "The prompt is empty, and this backend needs some text.")
+        if self._vocabulary:
+            count = await _sized(text, self._vocabulary.count)
+            return Prompt(text, None, count + self._tokenizing.added)
+        if self._tokenizing.remote:
+            return Prompt(text, None, len(await self._remote(text)))
+        return Prompt(text)
+
+    async def _from_ids(self, ids: list[int]) -> Prompt:
+        limit = self._profile.max_input
+        if limit and len(ids) > limit:
+            raise prompt_too_long(len(ids), limit)
+        if self._profile.dialect.can.token_ids:
+            self._refuse_unknown(ids, "prompt")
+            return Prompt("", ids, len(ids))
+        text = await self.decode(ids, "prompt")
+        self._refuse_triggers(text)
+        if self._tokenizing.backend_adds_bos:
+            text = text.removeprefix(self._tokenizing.bos)
+        return await self._from_text(text)
+
+    async def _ids(self, text: str, marked: bool) -> list[int]:
+        if not marked:
+            return await self.encode(text)
+        ids: list[int] = []
+        limit = self._profile.max_input
+        for part, plain in self._profile.guard.split(text):
+            ids += await (self.plain(part, first=not ids) if plain else self.encode(part))
+            if limit and len(ids) > limit:
+                raise prompt_too_long(f"at least {len(ids)}", limit)
+            await asyncio.sleep(0)
+        return ids
+
+    async def encode(self, text: str) -> list[int]:
+        """Special tokens are read from their spellings, and none is added."""
+        if self._vocabulary:
+            return await _sized(text, self._vocabulary.encode)
+        return (await self._remote(text))[self._tokenizing.backend_adds_bos :]
+
+    async def plain(self, text: str, first: bool) -> list[int]:
+        if vocabulary := self._vocabulary:
+            return await _sized(text, lambda text: vocabulary.encode_plain(text, first))
+        return await self._remote(text, plain=True)
+
+    async def decode(self, ids: list[int], param: str) -> str:
+        if self._vocabulary:
+            self._refuse_unknown(ids, param)
+            return await _sized(ids, self._vocabulary.decode)
+        text = await self._consult(lambda dialect, fetch: dialect.detokenize(fetch, ids))
+        if text is None:
+            raise unsupported(
+                param,
+                "These token ids cannot be turned into text. Send text, or start the gateway "
+                "with --tokenizer REPO_OR_DIR.",
+            )
+        return text
+
+    async def _remote(self, text: str, plain: bool = False) -> list[int]:
+        async def tokenize(dialect: Dialect, fetch: Fetch) -> list[int]:
+            ids = await dialect.tokenize(fetch, text, plain)
+            if ids is None:
+                raise backend_error("could not tokenize the prompt")
+            return ids
+
+        return await self._consult(tokenize)
+
+    async def _refuse_if_huge(self, text: str) -> None:
+        limit = self._profile.max_input
+        if not limit or len(text) <= max(_SLICE, limit * _CHARACTERS_PER_TOKEN):
+            return
+        if self._vocabulary or self._tokenizing.remote:
+            count = 0
+            for start in range(0, len(text), _SLICE):
+                # A cut can make a few tokens of one, and the marks in a prompt are not tokens.
+                count += len(await self.encode(text[start : start + _SLICE].replace(MARK, ""))) - 16
+                if count > limit:
+                    raise prompt_too_long(f"at least {count}", limit)
+
+    def _refuse_unknown(self, ids: list[int], param: str) -> None:
+        if self._vocabulary and ids and max(ids) >= self._vocabulary.size:
+            size = self._vocabulary.size
+            raise invalid(param, f"Token id {max(ids)} is outside the vocabulary of {size} tokens.")
+
+    def _refuse_triggers(self, text: str) -> None:
+        for trigger in self._profile.triggers:
+            if trigger in text:
+                raise unsupported(
+                    "prompt", f"Remove {trigger!r}: the backend would take it for an image."
+                )
+
+
+Sized = TypeVar("Sized", str, list[int])
+
+
+async def _sized(value: Sized, work: Callable[[Sized], T]) -> T:
+    if len(value) > _INLINE_CHARACTERS:
+        return await asyncio.to_thread(work, value)
+    return work(value)

@@ -1,0 +1,109 @@
+"""Chat templates, rendered as transformers' `apply_chat_template` renders them."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from gateway.core.errors import GatewayError, SetupError, invalid
+from gateway.core.request import Chat, Json
+
+# Appended to a message that is to be continued; the prompt is cut where it appears.
+_OPEN_END = "\ufdd1open\ufdd1"
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks text for training. Here it only has to parse."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        next(parser.stream)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which no model was trained on.
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+_jinja = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
+)
+_jinja.filters["tojson"] = _to_json
+_jinja.globals["raise_exception"] = _refuse
+_jinja.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self._variables = {"tools": None, "documents": None, **named_tokens}
+        self._knows_developer = "'developer'" in source or '"developer"' in source
+        try:
+            self._template = _jinja.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(
+                f"the chat template does not parse at line {error.lineno}: {error.message}"
+            ) from None
+
+    def render(self, chat: Chat) -> str:
+        messages = chat.messages
+        if not self._knows_developer:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if not chat.continue_final_message:
+            return self._render(messages, chat)
+        last = messages[-1] | {"content": f"{messages[-1]['content']}{_OPEN_END} "}
+        prompt, found, rest = self._render([*messages[:-1], last], chat).rpartition(_OPEN_END)
+        if not found:
+            raise invalid(
+                "continue_final_message", "The model's chat template leaves the last message out."
+            )
+        # If the template trimmed the space after the mark, it would have trimmed the message too.
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def _render(self, messages: list[Json], chat: Chat) -> str:
+        try:
+            return self._template.render(
+                self._variables | chat.variables,
+                messages=messages,
+                add_generation_prompt=chat.add_generation_prompt,
+            )
+        except Exception as error:  # a template can do anything with a message it did not expect
+            reason = str(error)[:300] or type(error).__name__
+            raise invalid(
+                "messages", f"The model's chat template refused the messages: {reason}"
+            ) from None
+
+    def sample(self) -> tuple[str, str]:
+        """The text that closes an assistant turn, and all the text around some turns."""
+        system, user, answer = (
+            {"role": role, "content": text}
+            for role, text in (("system", "x"), ("user", "x"), ("assistant", _OPEN_END))
+        )
+        closing = self._try([user, answer], False).partition(_OPEN_END)[2]
+        return closing, closing + self._try([system, user], True) + self._try([user], True)
+
+    def _try(self, messages: list[Json], add_generation_prompt: bool) -> str:
+        try:
+            return self.render(Chat(messages, add_generation_prompt=add_generation_prompt))
+        except GatewayError:
+            return ""

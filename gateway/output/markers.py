@@ -1,0 +1,38 @@
+"""The tokens and spellings that must not reach an answer."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from gateway.output.scanner import Spellings
+
+# Spellings that are turn markers wherever a template prints them, flagged as special or not.
+MARKER_SHAPE = re.compile(r"<[|｜][^<>\s]{1,60}[|｜]>|<(?:start|end)_of_turn>|\[/?INST\]|<</?SYS>>")
+
+
+class Markers:
+    def __init__(
+        self,
+        ends: Collection[str] = (),
+        stripped: Collection[str] = (),
+        specials: Mapping[int, str] | None = None,
+    ) -> None:
+        self.ends = frozenset(ends)  # these end an answer, as a token or spelled out
+        self.stripped = frozenset(stripped) | self.ends  # these are removed even when spelled out
+        self.specials = specials or {}  # these are removed by id; their spellings are real text
+        self.end_spellings = Spellings(self.ends)
+        self.stripped_spellings = Spellings(self.stripped)
+        self._known = self.stripped | frozenset(self.specials.values())
+        self._initials = frozenset(spelling[0] for spelling in self._known)
+        self._finals = frozenset(spelling[-1] for spelling in self._known)
+
+    def inside(self, stop: str) -> set[str]:
+        """The markers that are a part, but not the whole, of a caller's stop."""
+        if self._initials.isdisjoint(stop):
+            return set()
+        return {marker for marker in self._known if marker in stop and marker != stop}
+
+    def ends_a_marker(self, stop: str) -> bool:
+        """Whether a backend that matches stops on raw tokens could see this one in a marker."""
+        return stop[-1] in self._finals and any(
+            marker != stop and marker.endswith(stop) for marker in self._known
+        )

@@ -1,0 +1,166 @@
+"""The whole pipeline: fallback, cache and sharing, admission, choices, format, cleaning."""
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import replace
+from time import monotonic
+
+from gateway import grammar, telemetry
+from gateway.cache.entry import dump_entry, load_entry
+from gateway.cache.key import cache_key
+from gateway.cache.stores import Store
+from gateway.core.errors import BackendFault, BrokenOff, GatewayError
+from gateway.core.events import Delta, Deltas
+from gateway.core.request import Json, Request
+from gateway.models.model import Model
+from gateway.pipeline.calls import prepare_calls
+from gateway.pipeline.choices import first_substance, merged
+from gateway.pipeline.clean import cleaned
+from gateway.pipeline.flight import Flight
+from gateway.pipeline.job import Job, Origin, plan
+from gateway.pipeline.verify import verified
+from gateway.telemetry import Report
+
+
+class Pipeline:
+    def __init__(self, store: Store, max_entry_bytes: int) -> None:
+        self._store = store
+        self._max_entry_bytes = max_entry_bytes
+        self._flights: dict[str, Flight] = {}
+        self._pumps: set[asyncio.Task[None]] = set()
+
+    async def answer(
+        self, request: Request, origin: Origin, model: Model, report: Report
+    ) -> Deltas:
+        """Every choice's deltas. The report names the model before the first of them."""
+        started = False
+        try:
+            async with aclosing(await self._source(request, origin, model, report)) as deltas:
+                async for delta in deltas:
+                    started = True
+                    yield delta
+            return
+        except BackendFault:
+            if started or not (model.fallback and origin.may_fall_back):
+                raise
+        telemetry.retries(model.name, "fallback").inc()
+        origin = replace(origin, cache="bypass")
+        async with aclosing(await self._source(request, origin, model.fallback, report)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def _source(
+        self, request: Request, origin: Origin, model: Model, report: Report
+    ) -> Deltas:
+        report.model = model.name
+        if origin.heavy:
+            job, key = await asyncio.to_thread(_plan, request, origin, model)
+        else:
+            job, key = _plan(request, origin, model)
+        report.ignored = job.ignored
+        if key is None:
+            report.cache = "bypass"
+            return produce(job)
+        if origin.cache == "use":
+            flight = self._flights.get(key)
+            if not (flight and flight.open):
+                stored = await self._store.get(key)
+                if stored and (choices := load_entry(stored, job.request.choices)):
+                    report.cache = "hit"
+                    return _replay(choices)
+                flight = self._flights.get(key)
+            if flight and flight.open:
+                report.cache = "shared"
+                if flight.streamed and request.format and not request.stream:
+                    return self._follow_stream(flight, job, key, report)
+                return flight.read()
+        report.cache = "miss"
+        return self._launch(job, key).read()
+
+    def _launch(self, job: Job, key: str) -> Flight:
+        flight = self._flights[key] = Flight(job.request.stream, self._max_entry_bytes)
+
+        async def store(choices: list[Delta]) -> None:
+            entry = dump_entry(choices)
+            if len(entry) <= self._max_entry_bytes:
+                await self._store.set(key, entry, job.model.options.cache_ttl)
+
+        def landed(pump: asyncio.Task[None]) -> None:
+            self._pumps.discard(pump)
+            if self._flights.get(key) is flight:
+                del self._flights[key]
+
+        pump = flight.start(produce(job), store)
+        self._pumps.add(pump)
+        pump.add_done_callback(landed)
+        return flight
+
+    async def _follow_stream(self, flight: Flight, job: Job, key: str, report: Report) -> Deltas:
+        """A stream cannot take back a broken format, but this caller has seen nothing yet."""
+        try:
+            async with aclosing(flight.read()) as deltas:
+                answer = [delta async for delta in deltas]
+        except GatewayError as error:
+            resample = error.code == "format_violation" and not job.sampling.greedy
+            if not (resample or isinstance(error, BrokenOff)):
+                raise
+            if resample:
+                telemetry.repairs(job.profile.name, "format_retried").inc()
+            again = self._flights.get(key)
+            if not (again and again.open and not again.streamed):
+                again = self._launch(replace(job, first_attempt=int(resample)), key)
+                report.cache = "miss"
+            async with aclosing(again.read()) as deltas:
+                answer = [delta async for delta in deltas]
+        for delta in answer:
+            yield delta
+
+
+def _plan(request: Request, origin: Origin, model: Model) -> tuple[Job, str | None]:
+    """The job, and its cache key if it may be cached."""
+    job = plan(request, origin, model)
+    policy = model.options.cache
+    repeatable = job.sampling.greedy or job.sampling.seed is not None
+    if origin.cache == "bypass" or policy == "off" or (policy != "all" and not repeatable):
+        return job, None
+    return job, cache_key(request, job.prompts, job.profile.fingerprint, origin.caller)
+
+
+async def _replay(choices: list[Delta]) -> Deltas:
+    for choice in choices:
+        yield choice
+
+
+def _compile(job: Job) -> tuple[grammar.Check, Json]:
+    assert job.request.format
+    check = grammar.compile_check(job.request.format)
+    return check, job.profile.dialect.constraint(job.request.format)
+
+
+async def produce(job: Job) -> Deltas:
+    """A fresh answer."""
+    model, n = job.model, job.request.n
+    await model.admission.enter(job.profile.name)
+    try:
+        check, constraint = None, None
+        if job.request.format:
+            check, constraint = await asyncio.to_thread(_compile, job)
+        calls = await prepare_calls(job, constraint)
+
+        def choice(index: int) -> Deltas:
+            call, deadline = calls[index // n], monotonic() + model.options.total_timeout
+            if check:
+                return verified(job, call, index, deadline, check)
+            if index % n:
+                call = replace(call, sampling=job.sampling.branch(index % n, 0))
+            return cleaned(job, call, index, deadline)
+
+        count = job.request.choices
+        source = choice(0) if count == 1 else merged(choice, count, model.options.parallel_choices)
+        async with aclosing(source):
+            for delta in await first_substance(source, model.options.on_empty == "allow"):
+                yield delta
+            async for delta in source:
+                yield delta
+    finally:
+        model.admission.leave()

@@ -1,0 +1,65 @@
+"""The backend call for each prompt of a job. All are checked before any is made."""
+
+import asyncio
+from functools import partial
+
+from gateway.core.errors import invalid, prompt_too_long
+from gateway.core.request import Call, Chat, Json, Prompt, RawPrompt
+from gateway.models.prompt import Encoder
+from gateway.pipeline.failover import consult, count_by_generating
+from gateway.pipeline.job import Job
+
+
+async def prepare_calls(job: Job, constraint: Json | None) -> list[Call]:
+    request, profile = job.request, job.profile
+    encoder = Encoder(profile, partial(consult, job.model))
+    wanted = dict.fromkeys((*request.stops, *profile.extra_ends))
+    stops = tuple(stop for stop in wanted if _can_give(job, stop))[: profile.dialect.can.stops]
+    prefill = request.prefill != "no"
+    # A stop that the backend is not given can only save time if the gateway sees it arrive.
+    stream = (request.stream or len(stops) < len(wanted)) and not prefill
+    calls: list[Call] = []
+    for source in job.prompts:
+        if calls:
+            await asyncio.sleep(0)  # a batch of prompts must not hold up other requests
+        prompt = await _prompt(job, encoder, source)
+        limit = _limit(job, prompt)
+        top = request.logprobs or 0
+        calls.append(
+            Call(
+                *(prompt, job.sampling, limit, stream, stops),
+                *(constraint, top, prefill, request.adapter),
+            )
+        )
+    return calls
+
+
+def _can_give(job: Job, stop: str) -> bool:
+    profile = job.profile
+    return len(stop) <= profile.dialect.can.stop_length and not profile.markers.ends_a_marker(stop)
+
+
+async def _prompt(job: Job, encoder: Encoder, source: RawPrompt) -> Prompt:
+    prompt = await encoder.prompt(source, rendered=isinstance(job.request.input, Chat))
+    if prompt.ids == []:
+        raise invalid("prompt", "The prompt is empty, and this model needs at least one token.")
+    unbounded = prompt.tokens is None and job.request.max_tokens is None
+    if unbounded and job.profile.dialect.can.needs_limit:
+        return Prompt(prompt.text, None, await count_by_generating(job, prompt))
+    return prompt
+
+
+def _limit(job: Job, prompt: Prompt) -> int | None:
+    """The caller's own limit must fit the context, as at OpenAI. A default shrinks to fit."""
+    profile, asked = job.profile, job.request.max_tokens
+    default: int | None = profile.defaults.get("max_tokens", job.request.default_max_tokens)
+    if prompt.tokens and profile.max_input and prompt.tokens > profile.max_input:
+        raise prompt_too_long(prompt.tokens, profile.max_input)
+    if prompt.tokens is None or profile.context is None:
+        return default if asked is None else asked
+    room = profile.context - prompt.tokens
+    if asked is None:
+        return min(room, default or room)
+    if asked > room:
+        raise prompt_too_long(prompt.tokens, profile.context, asked)
+    return asked

@@ -1,0 +1,83 @@
+"""Reads one choice's raw steps, and yields its clean deltas."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+
+from gateway import telemetry
+from gateway.core.events import Delta, Deltas, Finish, Step, Steps, Token
+from gateway.core.request import Call
+from gateway.models.prompt import Encoder
+from gateway.models.vocabulary import Vocabulary
+from gateway.output.cleaner import Cleaner
+from gateway.pipeline.failover import consult, count_by_generating, generate
+from gateway.pipeline.job import Job
+from gateway.pipeline.scoring import scored_prompt
+
+
+async def cleaned(job: Job, call: Call, index: int, deadline: float) -> Deltas:
+    request, profile = job.request, job.profile
+    cleaner = Cleaner(profile.markers, request.stops, call.max_tokens, request.logprobs is not None)
+    prompt_tokens = call.prompt.tokens
+    delta = Delta(index, echo=await _echo(job, index) if request.echo else "")
+    unscored = call.prefill
+    try:
+        async with aclosing(_steps(job, call, index, deadline)) as steps:
+            async for step in steps:
+                prompt_tokens = step.prompt_tokens or prompt_tokens
+                delta.text = cleaner.feed(step)
+                if request.logprobs is not None:
+                    delta.tokens = cleaner.take_tokens()
+                    _describe(delta.tokens, request.logprobs, profile.tokenizing.vocabulary)
+                if unscored:
+                    delta.prefill, unscored = scored_prompt(job, call, index, step.prefill), False
+                if cleaner.cause:
+                    break  # which closes the connection if the backend is still writing
+                if delta.text or delta.tokens:
+                    yield delta
+                    delta = Delta(index)
+        if prompt_tokens is None:
+            prompt_tokens = await count_by_generating(job, call.prompt)
+    finally:
+        if job.origin.charge and (cleaner.count or cleaner.cause):  # abandoned answers count too
+            job.origin.charge(cleaner.count + (0 if index % request.n else prompt_tokens or 0))
+    assert cleaner.cause
+    empty = cleaner.empty and request.prefill != "required"
+    delta.finish = Finish(cleaner.cause, prompt_tokens, cleaner.count, step.seed, empty)
+    if cleaner.trimmed:
+        telemetry.repairs(profile.name, "stop_trimmed").inc()
+    if cleaner.stripped:
+        telemetry.repairs(profile.name, "special_token_stripped").inc()
+    yield delta
+
+
+def _steps(job: Job, call: Call, index: int, deadline: float) -> Steps:
+    if call.max_tokens == 0:
+        if not call.prefill:
+            return _nothing()
+        # No backend generates zero tokens. The cleaner drops the one that scoring needs.
+        call = replace(call, max_tokens=1)
+    return generate(job, call, job.affinity(index), deadline)
+
+
+async def _nothing() -> Steps:
+    yield Step([], "length")
+
+
+async def _echo(job: Job, index: int) -> str:
+    source = job.prompts[index // job.request.n]
+    if isinstance(source, str):
+        return source
+    return await Encoder(job.profile, partial(consult, job.model)).decode(source, "echo")
+
+
+def _describe(tokens: Sequence[Token], alternatives: int, vocabulary: Vocabulary | None) -> None:
+    """Give parts of a character their true bytes, and no token more alternatives than asked."""
+    for token in tokens:
+        token.top = [one for one in token.top if one.logprob is not None][:alternatives]
+        for one in (token, *token.top):
+            whole = one.text.isascii() and one.text
+            if vocabulary and one.id is not None and one.utf8 is None and not whole:
+                spelled = vocabulary.bytes_of(one.id)
+                one.utf8 = None if spelled is None else list(spelled)

@@ -1,0 +1,106 @@
+"""A request bound to a model: what is forwarded, what is named as ignored, and what is refused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from gateway.core.errors import invalid, unsupported
+from gateway.core.request import Chat, RawPrompt, Request, Sampling
+from gateway.dialects.base import Capabilities
+from gateway.models.model import Model
+from gateway.models.profile import Profile
+from gateway.models.prompt import render
+
+CacheMode = Literal["use", "refresh", "bypass"]
+
+_NEUTRAL = {field.name: field.default for field in fields(Sampling)}
+_AFFINITY_CHARACTERS = 1024
+
+
+@dataclass(slots=True)
+class Origin:
+    """What the caller's headers decide."""
+
+    caller: str = ""  # scopes cache entries
+    cache: CacheMode = "use"
+    forward: bytes = b""  # header lines for the backend
+    heavy: bool = False  # the body is large, so work on it leaves the event loop
+    may_fall_back: bool = True
+    charge: Callable[[int], None] | None = None  # counts tokens against the caller's limit
+
+
+@dataclass(slots=True)
+class Job:
+    request: Request
+    origin: Origin
+    model: Model
+    profile: Profile
+    prompts: tuple[RawPrompt, ...]  # rendered, if the request is a chat
+    sampling: Sampling
+    ignored: tuple[str, ...]
+    first_attempt: int = 0  # 1 when a shared stream has used up the first try at the format
+
+    def affinity(self, index: int) -> bytes:
+        """The same for every turn of a conversation, and different between conversations."""
+        if len(self.model.pool.replicas) < 2:
+            return b""
+        if not isinstance(self.request.input, Chat):
+            return str(self.prompts[index // self.request.n][:_AFFINITY_CHARACTERS]).encode()
+        opening = []
+        for message in self.request.input.messages:
+            opening.append(message["content"])
+            if message["role"] == "user":
+                break
+        return "\0".join(opening).encode()
+
+
+def plan(request: Request, origin: Origin, model: Model) -> Job:
+    profile = model.ready()
+    can = profile.dialect.can
+    _refuse_unsupported(request, can, profile.dialect.name)
+    values, ignored = {}, [*request.ignored]
+    for name, value in (profile.defaults | request.sampling).items():
+        if name in can.hints or name in ("temperature", "logit_bias"):
+            values[name] = value
+        elif name != "max_tokens" and value != _NEUTRAL[name]:
+            ignored.append(name)
+    sampling = Sampling(**values)
+    vocabulary = profile.tokenizing.vocabulary
+    if sampling.logit_bias and vocabulary and max(sampling.logit_bias) >= vocabulary.size:
+        raise invalid("logit_bias", f"Token ids must be below {vocabulary.size}.")
+    if request.prefill == "if_available" and (request.stream or not can.prompt_logprobs):
+        request = replace(request, prefill="no")
+    chat = request.input
+    prompts = (render(profile, chat),) if isinstance(chat, Chat) else chat
+    return Job(request, origin, model, profile, prompts, sampling, tuple(ignored))
+
+
+def _refuse_unsupported(request: Request, can: Capabilities, engine: str) -> None:
+    """These would make the answer wrong if they were left out."""
+    backend = f"This {engine} backend"
+    if request.sampling.get("logit_bias") and not can.logit_bias:
+        raise unsupported("logit_bias", f"{backend} cannot bias tokens. Leave out logit_bias.")
+    if request.adapter and not can.adapters:
+        raise unsupported("adapter_id", f"{backend} cannot choose an adapter per request.")
+    if format := request.format:
+        kind, able = ("JSON", can.json_schema) if format.regex is None else ("a regex", can.regex)
+        if not able:
+            raise unsupported(
+                format.param,
+                f"{backend} cannot enforce {kind}. Leave out {format.param}, or use a newer or "
+                "another backend.",
+            )
+    if request.prefill == "required" and not can.prompt_logprobs:
+        raise unsupported(
+            "echo" if request.echo else "decoder_input_details",
+            f"{backend} cannot score a prompt. Serve the model with vLLM, SGLang or TGI for that.",
+        )
+    if request.logprobs and not can.top_logprobs:
+        raise unsupported("top_logprobs", f"{backend} gives no alternative tokens. Ask for 0.")
+    if request.logprobs and request.echo and not can.prompt_top_logprobs:
+        # A list with only the given token would make every continuation look greedy.
+        raise unsupported(
+            "logprobs",
+            f"{backend} gives no alternatives for prompt tokens. Send logprobs: 0 with echo, or "
+            "serve the model with vLLM or SGLang.",
+        )

@@ -1,0 +1,197 @@
+"""Runs the gateway: the listening socket, the worker processes and the signals."""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import os
+import resource
+import signal
+import socket
+import tempfile
+import threading
+from contextlib import suppress
+from multiprocessing.connection import wait
+from time import monotonic
+from types import FrameType
+
+import uvicorn
+import uvloop
+from prometheus_client.multiprocess import mark_process_dead
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gateway.app import App
+from gateway.config.settings import Settings
+from gateway.core.errors import SetupError
+from gateway.telemetry import configure_logging
+
+log = logging.getLogger("gateway")
+
+_BACKLOG = 4096
+_MAX_HEAD_BYTES = 128 * 1024
+# Longer than load balancers keep an idle connection, so that it is never closed under them.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def listen(settings: Settings) -> socket.socket:
+    address = (settings.host.strip("[]"), settings.port)
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            address, family=family, backlog=_BACKLOG, dualstack_ipv6=address[0] == "::"
+        )
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"cannot listen on {settings.host}:{settings.port} ({error}); set --host or --port"
+        ) from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that stops reading
+        patience = max(model.total_timeout for model in settings.served_models())
+        milliseconds = int(min(patience, 86400) * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    return listener
+
+
+def serve(settings: Settings, listener: socket.socket) -> None:
+    with suppress(ValueError, OSError):  # every stream takes two sockets
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        most = 2**16 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+    host, port = listener.getsockname()[:2]
+    bound = f"[{host}]" if ":" in host else host
+    url = f"http://{'127.0.0.1' if host in ('0.0.0.0', '::') else bound}:{port}"
+    app = App(settings, url)  # a wrong setting shows here, before any worker starts
+    log.info("Listening on http://%s:%d", bound, port)
+    if settings.workers == 1:
+        _run(app, listener)
+    else:
+        del app
+        _supervise(settings, listener, url)
+
+
+class _Protocol(HttpToolsProtocol):
+    """Notes when a request began to arrive. uvicorn puts no bound on its time or its headers."""
+
+    arriving_since: float | None = None
+    _head_bytes: int | None = 0  # None while a body arrives
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.arriving_since = monotonic()
+
+    def data_received(self, data: bytes) -> None:
+        self.arriving_since = self.arriving_since or monotonic()
+        if self._head_bytes is not None:
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                return self.send_400_response("The request's headers are too large.")
+            self._head_bytes += len(data)
+        return super().data_received(data)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self.arriving_since = monotonic() + 1  # the handler's own timeout gives a better reply
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self.arriving_since, self._head_bytes = None, 0
+        super().on_message_complete()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: App) -> None:
+        config = uvicorn.Config(
+            app.asgi,
+            interface="asgi3",
+            http=_Protocol,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=1,
+        )
+        super().__init__(config)
+        self._app = app
+        self._hurry = asyncio.Event()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:  # a second Ctrl-C does not wait
+            self._hurry.set()
+        self.should_exit = self._app.service.draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            overdue = monotonic() - self._app.settings.upload_timeout
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, _Protocol):
+                    since = connection.arriving_since
+                    if since is not None and since < overdue:
+                        connection.transport.close()
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._app.drain(self._hurry)
+        await super().shutdown(sockets)
+
+
+def _run(app: App, listener: socket.socket) -> None:
+    async def main() -> None:
+        async with app.running():
+            await _Server(app).serve([listener])
+
+    # What is loaded by now lives for good, and requests make few cycles: collect less, and rarely.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    uvloop.run(main())
+
+
+def _work(settings: Settings, listener: socket.socket, url: str | None) -> None:
+    os.setpgid(0, 0)  # a terminal's Ctrl-C comes through the supervisor alone
+    configure_logging(settings.log_format)
+
+    def follow_supervisor() -> None:
+        if supervisor := multiprocessing.parent_process():
+            supervisor.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=follow_supervisor, daemon=True).start()
+    _run(App(settings, url), listener)
+
+
+def _supervise(settings: Settings, listener: socket.socket, url: str) -> None:
+    """Keep the workers running, and pass signals on to them."""
+    workers: dict[int, multiprocessing.context.SpawnProcess] = {}
+    stopping = threading.Event()
+
+    def start(announce_at: str | None) -> None:
+        worker = multiprocessing.get_context("spawn").Process(
+            target=_work, args=(settings, listener, announce_at)
+        )
+        worker.start()
+        workers[worker.sentinel] = worker
+        if stopping.is_set():
+            worker.terminate()
+
+    def stop(sig: int, frame: FrameType | None) -> None:
+        stopping.set()
+        for worker in workers.values():
+            with suppress(ProcessLookupError):
+                os.kill(worker.pid or os.getpid(), sig)
+
+    with tempfile.TemporaryDirectory(prefix="gateway-metrics-") as metrics:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics
+        for sig in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(sig, stop)
+        for place in range(settings.workers):
+            start(None if place else url)
+        while workers:
+            for sentinel in wait(list(workers)):
+                assert isinstance(sentinel, int)
+                worker = workers.pop(sentinel)
+                worker.join()
+                mark_process_dead(worker.pid, metrics)  # type: ignore[no-untyped-call]
+                if not stopping.wait(0 if stopping.is_set() else 1):
+                    log.warning("A worker ended with status %s; starting another", worker.exitcode)
+                    start(None)

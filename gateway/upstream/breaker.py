@@ -1,0 +1,32 @@
+"""Keeps requests away from a replica that passes its health checks and still fails them."""
+
+from time import monotonic
+
+FAILURES_TO_OPEN = 3
+OPEN_SECONDS = 3.0
+
+
+class Breaker:
+    def __init__(self) -> None:
+        self._failures = 0
+        self._open_until = 0.0
+
+    @property
+    def closed(self) -> bool:
+        """True also when it has been open long enough for one trial."""
+        return self._failures < FAILURES_TO_OPEN or monotonic() >= self._open_until
+
+    def chosen(self) -> None:
+        if self._failures >= FAILURES_TO_OPEN:  # this request is the trial; others keep away
+            self._open_until = monotonic() + OPEN_SECONDS
+
+    def succeeded(self) -> None:
+        self._failures = 0
+
+    def failed(self) -> None:
+        self._failures += 1
+        self._open_until = monotonic() + OPEN_SECONDS
+
+    def trip(self) -> None:
+        self._failures = FAILURES_TO_OPEN
+        self.failed()

@@ -1,0 +1,121 @@
+"""The replicas of one model: finding them, watching them, and picking one."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+from gateway.config.settings import ModelOptions
+from gateway.core.errors import BackendFault
+from gateway.upstream.replica import Replica
+from gateway.upstream.routing import choose
+
+log = logging.getLogger("gateway")
+
+_DNS = "dns+"
+_FIRST_CONTACT_INTERVAL = 0.25
+
+
+class Pool:
+    def __init__(self, options: ModelOptions) -> None:
+        self.replicas: list[Replica] = []
+        self.identity: object = None  # only replicas that serve this model get requests
+        self._options = options
+        self._strangers: set[Replica] = set()
+
+    def serving(self) -> list[Replica]:
+        return [r for r in self.replicas if r.dialect and r.identity == self.identity]
+
+    def pick(self, affinity: bytes, tried: Sequence[Replica] = ()) -> Replica:
+        """An available replica that has not been tried, or else the next best thing."""
+        serving = self.serving()
+        if not serving:
+            raise BackendFault("backend_unavailable", "The model has no backend. Try again.")
+        if len(serving) > 1:
+
+            def rank(replica: Replica) -> tuple[bool, bool, bool, bool]:
+                just_failed = bool(tried) and replica is tried[-1]
+                checked = replica.problem is None
+                return checked and not just_failed, replica.available, checked, replica not in tried
+
+            best = max(map(rank, serving))
+            serving = [replica for replica in serving if rank(replica) == best]
+        replica = choose(serving, affinity)
+        replica.breaker.chosen()
+        return replica
+
+    def leader(self) -> Replica | None:
+        """A healthy replica to learn the model from; of the current model while one is left."""
+        healthy = [replica for replica in self.replicas if replica.problem is None]
+        current = [replica for replica in healthy if replica.identity == self.identity]
+        strangers = set(healthy).difference(current) if current else set()
+        for replica in strangers - self._strangers:
+            log.warning(
+                "%s gets no requests: it serves %s, not %s",
+                *(replica.endpoint.url, replica.identity, self.identity),
+            )
+        self._strangers = strangers
+        return next(iter(current or healthy), None)
+
+    async def watch(self, checked: Callable[[], None]) -> None:
+        """Run until cancelled, calling `checked` after every health check."""
+        async with asyncio.TaskGroup() as tasks:
+            for url in dict.fromkeys(self._options.backends):
+                if url.startswith(_DNS):
+                    tasks.create_task(self._follow(url.removeprefix(_DNS), tasks, checked))
+                else:
+                    tasks.create_task(self._tend(Replica(url, self._options), checked))
+
+    async def _tend(self, replica: Replica, checked: Callable[[], None]) -> NoReturn:
+        self.replicas.append(replica)
+        try:
+            while True:
+                waiting = {call: call.received for call in replica.endpoint.active}
+                fault = await replica.check()
+                if fault and any(other.available for other in self.serving()):
+                    # An unstreamed call has no other sign that its replica froze or vanished.
+                    for call, received in waiting.items():
+                        silent = call in replica.endpoint.active and call.received == received
+                        if silent and fault.code == "backend_timeout":
+                            call.fail(fault)
+                checked()
+                interval = self._options.health_interval
+                await asyncio.sleep(
+                    interval if replica.dialect else min(interval, _FIRST_CONTACT_INTERVAL)
+                )
+        finally:
+            self.replicas.remove(replica)
+            replica.endpoint.close()
+            checked()
+
+    async def _follow(
+        self, url: str, tasks: asyncio.TaskGroup, checked: Callable[[], None]
+    ) -> NoReturn:
+        """Keep one replica per address of a DNS name. Calls on a removed one run to their end."""
+        name = urlsplit(url).hostname or ""
+        tended: dict[str, asyncio.Task[None]] = {}
+        failing = False
+        while True:
+            try:
+                addresses = await resolve(name)
+            except OSError as error:  # the last answer stands
+                if not failing:
+                    log.warning("Cannot resolve %s: %s", name, error)
+                failing = True
+            else:
+                failing = False
+                for address in tended.keys() - addresses:
+                    tended.pop(address).cancel()
+                for address in addresses - tended.keys():
+                    replica = Replica(url, self._options, address)
+                    tended[address] = tasks.create_task(self._tend(replica, checked))
+            await asyncio.sleep(self._options.health_interval)
+
+
+async def resolve(name: str) -> set[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    # A dual-stack server would otherwise count twice.
+    family = socket.AF_INET if any(one[0] == socket.AF_INET for one in found) else socket.AF_INET6
+    return {str(one[4][0]) for one in found if one[0] == family}

@@ -1,0 +1,186 @@
+"""One backend server: what it is, whether it is well, and one generation on it."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any, TypeVar
+
+import orjson
+
+from gateway.config.settings import ModelOptions
+from gateway.core.errors import BackendFault, GatewayError, Unreachable, backend_error
+from gateway.core.events import Step, Steps
+from gateway.core.request import Call, Json
+from gateway.dialects import DIALECTS
+from gateway.dialects.base import Decoder, Dialect, Fetch, status_error
+from gateway.dialects.framing import Framer, parse_json
+from gateway.upstream.breaker import Breaker
+from gateway.upstream.transport import Connection, Endpoint
+
+log = logging.getLogger("gateway")
+T = TypeVar("T")
+
+# What reading a reply of the wrong shape raises.
+MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+
+
+def malformed(error: Exception) -> BackendFault:
+    return backend_error("sent a reply that the gateway cannot read", type(error).__name__)
+
+
+class Replica:
+    def __init__(self, url: str, options: ModelOptions, address: str | None = None) -> None:
+        self.endpoint = Endpoint(url, options.backend_token, options.connect_timeout, address)
+        self.dialect: Dialect | None = None
+        self.problem: str | None = "not checked yet"  # None while it passes its checks
+        self.breaker = Breaker()
+        self.load = 0
+        self._options = options
+
+    @property
+    def available(self) -> bool:
+        return self.problem is None and self.breaker.closed
+
+    @property
+    def identity(self) -> tuple[str, str, str | None] | None:
+        """Replicas of one model agree on this."""
+        if self.dialect is None:
+            return None
+        return self.dialect.name, self.dialect.facts.model_id, self.dialect.facts.revision
+
+    async def check(self) -> BackendFault | None:
+        """Ask the server what it is. That proves it alive, and shows a change of model."""
+        fault = None
+        try:
+            self.dialect = await self._detect()
+        except BackendFault as error:
+            fault = error
+        except MALFORMED as error:
+            fault = malformed(error)
+        problem = fault and f"{fault.message} {fault.detail}".strip()
+        if problem and problem != self.problem:
+            log.warning("Waiting for %s: %s", self.endpoint.url, problem)
+        elif not problem and self.problem and self.problem != "not checked yet":
+            log.info("%s is up", self.endpoint.url)
+        self.problem = problem or None
+        return fault
+
+    async def _detect(self) -> Dialect:
+        named = self._options.dialect
+        candidates = [DIALECTS[named]] if named else list(DIALECTS.values())
+        candidates.sort(key=lambda candidate: not isinstance(self.dialect, candidate))
+        for candidate in candidates:
+            if dialect := await candidate.detect(self.ask, self._options.backend_model):
+                return dialect
+        names = " or ".join(candidate.name for candidate in candidates)
+        raise BackendFault("backend_unavailable", f"It does not answer like {names}.")
+
+    async def ask(self, path: str, body: Json | None) -> Any:
+        """A dialect's `Fetch` for discovery and health checks."""
+        data = None if body is None else orjson.dumps(body)
+        return _fetched(*await self.endpoint.ask(path, data, self._options.health_timeout))
+
+    async def consult(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T:
+        """Let the dialect make side calls for a request, such as tokenizing."""
+        assert self.dialect is not None
+        try:
+            return await question(self.dialect, self._post)
+        except MALFORMED as error:
+            raise malformed(error) from None
+
+    async def _post(self, path: str, body: Json | None) -> Any:
+        deadline = monotonic() + self._options.idle_timeout
+        connection = await self.endpoint.post(path, orjson.dumps(body), b"", deadline)
+        try:
+            return _fetched(connection.status, await connection.read_all(deadline))
+        finally:
+            self.endpoint.release(connection, finished=False)
+
+    async def generate(self, call: Call, headers: bytes, deadline: float) -> Steps:
+        """Yields until a step that ends or pauses the answer. Closing it cancels the call."""
+        dialect, options = self.dialect, self._options
+        assert dialect is not None
+        path, body = dialect.encode(call)
+        due = min(deadline, monotonic() + options.first_token_timeout) if call.stream else deadline
+        connection, finished = None, False
+        self.load += 1
+        try:
+            connection = await self.endpoint.post(path, orjson.dumps(body), headers, due)
+            del body
+            if connection.status != 200:
+                raise _refusal(dialect, connection, await connection.read_all(due))
+            decoder = dialect.decoder(call)
+            if not call.stream:
+                step = decoder.whole(parse_json(await connection.read_all(due)), connection.headers)
+                if not (step.end or step.paused):
+                    raise backend_error("sent an unfinished answer")
+                yield step
+                return
+            framer = Framer()
+            while not finished:
+                chunk = await connection.read(due)
+                records = framer.feed(chunk)
+                if records:
+                    step, error = _decode(decoder, records)
+                    finished = step.end is not None or step.paused
+                    yield step
+                    if error is not None:
+                        raise error
+                    if step.tokens:  # comments and pings do not count as progress
+                        due = min(deadline, monotonic() + options.idle_timeout)
+                if not (chunk or finished):
+                    raise backend_error("ended its stream before the answer was complete")
+        except MALFORMED as error:
+            raise malformed(error) from None
+        finally:
+            self.load -= 1
+            if connection is not None:
+                self.endpoint.release(connection, finished)
+
+    def note(self, fault: BackendFault) -> None:
+        if isinstance(fault, Unreachable):
+            self.breaker.trip()
+        elif fault.code != "overloaded":  # a busy replica is not a broken one
+            self.breaker.failed()
+
+
+def _fetched(status: int, body: bytes) -> Any:
+    if status == 200:
+        try:
+            return parse_json(body)
+        except BackendFault:
+            return None  # a web page that answers every path
+    error = status_error(status, "")
+    if isinstance(error, BackendFault) and (status in (401, 403, 429) or status > 501):
+        raise error
+    return None
+
+
+def _refusal(dialect: Dialect, connection: Connection, body: bytes) -> GatewayError:
+    try:
+        reply = parse_json(body)
+    except BackendFault:
+        reply = body.decode(errors="replace")
+    error = dialect.error(connection.status, reply)
+    wait = connection.headers.get(b"retry-after", b"")
+    if isinstance(error, BackendFault) and wait.isdigit():
+        error.retry_after = min(int(wait), 86400)
+    return error
+
+
+def _decode(decoder: Decoder, records: list[bytes]) -> tuple[Step, Exception | None]:
+    """One step for all the records of a read. Tokens before an error still count."""
+    merged = Step([])
+    try:
+        for record in records:
+            step = decoder.event(parse_json(record))
+            if merged.tokens:
+                merged.tokens += step.tokens
+                step.tokens = merged.tokens
+            step.prompt_tokens = step.prompt_tokens or merged.prompt_tokens
+            merged = step
+            if step.end or step.paused:
+                break
+    except (GatewayError, *MALFORMED) as error:
+        return merged, error
+    return merged, None
