@@ -4,7 +4,7 @@ import codecs
 from typing import Annotated, Any, TypeVar
 
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config.settings import Settings
@@ -21,7 +21,7 @@ def _whole_number(value: Any) -> Any:
 # JSON has one kind of number, so 100.0 is an integer. It goes last in an annotation.
 Whole = BeforeValidator(_whole_number)
 # A long list of bad items must not make a long list of errors.
-List = Annotated[list[T], FailFast()]
+List = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
