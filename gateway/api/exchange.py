@@ -40,6 +40,7 @@ class Exchange:
         given = self.headers.get(b"x-request-id")
         request_id = given.decode() if given and _SAFE_ID.fullmatch(given) else f"req_{new_id()}"
         self.report = Report(request_id, scope["method"], route, monotonic())
+        self.model_in_path: str | None = None
         self.wire: Wire | None = None
         self.interruption: Exception | None = None
         self.streaming = False  # the status is sent, so an error can only be an event

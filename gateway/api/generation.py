@@ -28,7 +28,7 @@ async def generate(
     wire_format: type[Wire], service: Service, exchange: Exchange, key: Key | None
 ) -> None:
     request, heavy = await read_request(wire_format, exchange, service.settings)
-    model = service.model(request.model, key)
+    model = choose_model(wire_format, request, service, exchange, key)
     report = exchange.report
     report.model = model.name
     origin = await admit(service, exchange, key, model)
@@ -53,6 +53,13 @@ async def read_request(
     if len(body) > HEAVY_BYTES:
         return await asyncio.to_thread(parse), True
     return parse(), False
+
+
+def choose_model(
+    wire_format: type[Wire], request: Request, service: Service, exchange: Exchange, key: Key | None
+) -> Model:
+    default = None if wire_format.names_model else service.catalog.first_name
+    return service.model(exchange.model_in_path or request.model or default, key)
 
 
 async def admit(service: Service, exchange: Exchange, key: Key | None, model: Model) -> Origin:

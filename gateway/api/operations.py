@@ -27,7 +27,7 @@ async def list_models(service: Service, exchange: Exchange, key: Key | None) -> 
 
 
 async def show_model(service: Service, exchange: Exchange, key: Key | None) -> None:
-    name = exchange.path.removeprefix("/v1/models/").rstrip("/")
+    name = exchange.model_in_path or ""
     model = service.model(name, key)
     known = name if name in model.options.aliases else model.name or model.ready().name
     await exchange.respond_json(_listing(known))

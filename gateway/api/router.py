@@ -27,9 +27,10 @@ class Router:
         self._routes = {route.path: route for route in ROUTES}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = self._routes.get(scope["path"]) or self._match(scope["path"])
+        route, model = self._match(scope["path"])
         settings = self._service.settings
         exchange = Exchange(scope, receive, send, settings, route.path if route else "other")
+        exchange.model_in_path = model
         report, counted = exchange.report, not (route and route.probe)
         if counted:
             self.open.add(exchange)
@@ -54,11 +55,18 @@ class Router:
                 telemetry.in_flight.dec()
                 self.request_log.write(report, seconds)
 
-    def _match(self, path: str) -> Route | None:
-        path = "/" + path.strip("/")  # a base URL with a trailing slash doubles one
+    def _match(self, path: str) -> tuple[Route | None, str | None]:
+        """The route, and the model if the path names one: /models/NAME goes before any route."""
+        if route := self._routes.get(path):
+            return route, None
+        path = "/" + "/".join(filter(None, path.split("/")))  # base URLs often end in a slash
         if path.startswith("/v1/models/"):
-            path = "/v1/models/{id}"
-        return self._routes.get(path.replace("//", "/"))
+            return self._routes["/v1/models/{id}"], path.removeprefix("/v1/models/")
+        if path.startswith("/models/"):
+            named = path.removeprefix("/models/")
+            ending = max((one for one in self._routes if named.endswith(one)), key=len, default="/")
+            return self._routes[ending], named.removesuffix(ending)
+        return self._routes.get(path), None
 
     async def _handle(self, route: Route | None, exchange: Exchange) -> None:
         service, method = self._service, exchange.report.method

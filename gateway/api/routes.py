@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from gateway.api import openai, operations
+from gateway.api import openai, operations, tgi, tokenizing
 from gateway.api.chat import ChatWire
 from gateway.api.completions import CompletionsWire
 from gateway.api.exchange import Exchange
@@ -31,6 +31,14 @@ ROUTES = [
     Route("POST", "/v1/completions", partial(generate, CompletionsWire)),
     Route("GET", "/v1/models", operations.list_models),
     Route("GET", "/v1/models/{id}", operations.show_model),
+    *(
+        Route("POST", path, partial(generate, tgi.TgiWire), tgi.error_body)
+        for path in ("/generate", "/generate_stream", "/v1", "/")
+    ),
+    Route("GET", "/info", tgi.info, tgi.error_body),
+    Route("POST", "/tokenize", tokenizing.tokenize),
+    Route("POST", "/detokenize", tokenizing.detokenize),
+    Route("GET", "/tokenizer_info", tokenizing.tokenizer_info),
     Route("GET", "/healthz", operations.health, probe=True),
     Route("GET", "/readyz", operations.readiness, probe=True),
     Route("GET", "/metrics", operations.metrics, probe=True),

@@ -1,6 +1,7 @@
 """A wire format: how one route family reads a request and writes its answer."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
@@ -10,6 +11,8 @@ from gateway.telemetry import Report
 
 
 class Wire(ABC):
+    names_model: ClassVar[bool] = True  # whether its clients have a field for the model
+
     def __init__(self, request: Request, report: Report) -> None:
         self.request = request
         self.report = report  # has the model's name, and the usage so far

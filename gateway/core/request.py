@@ -63,6 +63,8 @@ class Request:
     route: str
     payload: Json  # the body as it came, for the cache key alone
     input: Chat | tuple[RawPrompt, ...]
+    may_template: bool = False  # the model's settings may make the raw prompt a user turn
+    truncate: int | None = None  # keep only so many tokens from the end of a raw prompt
     model: str | None = None
     stream: bool = False
     n: int = 1

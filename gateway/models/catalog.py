@@ -16,6 +16,7 @@ class Catalog:
             for name in (model.options.name, *model.options.aliases)
             if name
         }
+        self.first_name = self.models[0].options.name  # for routes whose clients name no model
         for model in self.models:
             model.fallback = self._by_name.get(model.options.fallback or "")
 

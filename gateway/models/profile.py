@@ -32,6 +32,10 @@ class Tokenizing:
     backend_adds_bos: bool
     added: int  # how many tokens the backend puts around a text prompt
 
+    @property
+    def possible(self) -> bool:
+        return self.remote or self.vocabulary is not None
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -70,7 +74,7 @@ async def build_profile(
     template, template_source = choose_template(options, files, named, facts.template, origin)
     markers = _markers(options, files, named, template, spellings, can.marks_specials)
     triggers = () if files.text_only else facts.triggers
-    sends_ids = can.token_ids and (tokenizing.remote or tokenizing.vocabulary is not None)
+    sends_ids = can.token_ids and tokenizing.possible
     controls = spellings | set(MARKER_SHAPE.findall(" ".join(markers.stripped)))
     context = min(filter(None, (options.context_length, facts.context)), default=None)
     defaults = options.defaults.model_dump(exclude_none=True)

@@ -18,6 +18,7 @@ _INLINE_CHARACTERS = 32 * 1024
 # A text that is probably over the limit is counted in slices, so that it is refused early.
 _SLICE = 128 * 1024
 _CHARACTERS_PER_TOKEN = 8
+_LONGEST_TOKEN = 256
 
 
 class Consult(Protocol):
@@ -59,6 +60,16 @@ class Encoder:
             ids = await self._ids(bos + text, marked=rendered and MARK in text)
             return Prompt(unmark(source) if rendered else source, ids, len(ids))
         return await self._from_text(text if self._tokenizing.backend_adds_bos else bos + text)
+
+    async def truncated(self, text: str, keep: int) -> RawPrompt:
+        """The text, or the ids of its end if it has more than `keep` tokens. BOS stays."""
+        if not self._tokenizing.possible:
+            message = "truncate needs a tokenizer. Start the gateway with --tokenizer REPO_OR_DIR."
+            raise unsupported("truncate", message)
+        bos = await self.encode(self._tokenizing.bos) if self._tokenizing.bos else []
+        keep = max(1, min(keep, self._profile.max_input or keep) - len(bos))
+        ids = await self.encode(text.removeprefix(self._tokenizing.bos)[-keep * _LONGEST_TOKEN :])
+        return bos + ids[-keep:] if len(ids) > keep else text
 
     async def continued(self, prompt: Prompt, text: str, ids: Sequence[int] | None) -> Prompt:
         """The prompt followed by the answer so far. `ids` are the answer's, if all are known."""
@@ -139,7 +150,7 @@ class Encoder:
         limit = self._profile.max_input
         if not limit or len(text) <= max(_SLICE, limit * _CHARACTERS_PER_TOKEN):
             return
-        if self._vocabulary or self._tokenizing.remote:
+        if self._tokenizing.possible:
             count = 0
             for start in range(0, len(text), _SLICE):
                 # A cut can make a few tokens of one, and the marks in a prompt are not tokens.

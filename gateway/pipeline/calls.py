@@ -40,6 +40,8 @@ def _can_give(job: Job, stop: str) -> bool:
 
 
 async def _prompt(job: Job, encoder: Encoder, source: RawPrompt) -> Prompt:
+    if job.request.truncate and isinstance(source, str):
+        source = await encoder.truncated(source, job.request.truncate)
     prompt = await encoder.prompt(source, rendered=isinstance(job.request.input, Chat))
     if prompt.ids == []:
         raise invalid("prompt", "The prompt is empty, and this model needs at least one token.")

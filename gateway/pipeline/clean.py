@@ -76,6 +76,8 @@ def _describe(tokens: Sequence[Token], alternatives: int, vocabulary: Vocabulary
     """Give parts of a character their true bytes, and no token more alternatives than asked."""
     for token in tokens:
         token.top = [one for one in token.top if one.logprob is not None][:alternatives]
+        if vocabulary and token.id is None and len(ids := vocabulary.encode(token.text)) == 1:
+            token.id = ids[0]
         for one in (token, *token.top):
             whole = one.text.isascii() and one.text
             if vocabulary and one.id is not None and one.utf8 is None and not whole:

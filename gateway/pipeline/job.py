@@ -68,8 +68,13 @@ def plan(request: Request, origin: Origin, model: Model) -> Job:
     vocabulary = profile.tokenizing.vocabulary
     if sampling.logit_bias and vocabulary and max(sampling.logit_bias) >= vocabulary.size:
         raise invalid("logit_bias", f"Token ids must be below {vocabulary.size}.")
-    if request.prefill == "if_available" and (request.stream or not can.prompt_logprobs):
+    if request.prefill == "if_available" and not can.prompt_logprobs:
         request = replace(request, prefill="no")
+    if request.may_template and model.options.template_inputs:
+        if request.truncate:  # it would cut the template's opening off
+            raise unsupported("truncate", "truncate cannot be used with template_inputs.")
+        turn = {"role": "user", "content": request.payload["inputs"]}
+        request = replace(request, input=Chat([turn]))
     chat = request.input
     prompts = (render(profile, chat),) if isinstance(chat, Chat) else chat
     return Job(request, origin, model, profile, prompts, sampling, tuple(ignored))

@@ -1,0 +1,106 @@
+"""/tokenize, /detokenize and /tokenizer_info, in the shapes that evaluation harnesses use."""
+
+import asyncio
+from functools import partial
+from typing import TypeVar
+
+from gateway.api.body import Body, List, parse_json, validate
+from gateway.api.exchange import Exchange
+from gateway.api.fields import TokenId
+from gateway.api.service import Service
+from gateway.config.settings import Key
+from gateway.core.errors import GatewayError, invalid, unsupported
+from gateway.core.request import Json
+from gateway.models.model import Model
+from gateway.models.profile import Profile
+from gateway.models.prompt import Encoder
+from gateway.pipeline.failover import consult
+
+# Harnesses tokenize documents longer than the context, but the reply must stay a sane size.
+MAX_CHARACTERS = 2**21
+
+_NO_TOKENIZER = "This model has no tokenizer here. Start the gateway with --tokenizer REPO_OR_DIR."
+
+
+class ModelBody(Body):
+    model: str | None = None
+
+
+class TokenizeBody(ModelBody):
+    prompt: str | None = None
+    inputs: str | None = None  # TGI's name, which also asks for TGI's reply
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeBody(ModelBody):
+    tokens: List[TokenId]
+
+
+B = TypeVar("B", bound=ModelBody)
+
+
+async def _read(
+    shape: type[B], service: Service, exchange: Exchange, key: Key | None
+) -> tuple[B, Profile, Encoder]:
+    data = await exchange.body()
+    body = await asyncio.to_thread(lambda: validate(shape, parse_json(data, service.settings)))
+    model = _model(service, exchange, key, body.model)
+    exchange.watch(heartbeats=False)
+    return body, model.ready(), Encoder(model.ready(), partial(consult, model))
+
+
+def _model(service: Service, exchange: Exchange, key: Key | None, name: str | None) -> Model:
+    model = service.model(exchange.model_in_path or name or service.catalog.first_name, key)
+    exchange.report.model = model.name
+    return model
+
+
+async def tokenize(service: Service, exchange: Exchange, key: Key | None) -> None:
+    body, profile, encoder = await _read(TokenizeBody, service, exchange, key)
+    text = body.inputs if body.prompt is None else body.prompt
+    if text is None:
+        raise invalid("prompt", "prompt: Field required.")
+    if len(text) > MAX_CHARACTERS:
+        raise invalid("prompt", f"prompt: at most {MAX_CHARACTERS} characters at a time.")
+    if not profile.tokenizing.possible:
+        raise unsupported("prompt", _NO_TOKENIZER)
+    bos = "" if body.add_special_tokens is False else profile.tokenizing.bos
+    ids = await encoder.encode(bos + text.removeprefix(bos)) if bos or text else []
+    if body.prompt is None:
+        return await exchange.respond_json(await asyncio.to_thread(_tgi_tokens, ids, text, profile))
+    reply = {"tokens": ids, "count": len(ids), "max_model_len": profile.context}
+    return await exchange.respond_json(reply)
+
+
+def _tgi_tokens(ids: list[int], text: str, profile: Profile) -> list[Json]:
+    """Each token with its place in the text, in bytes. One that is not in the text takes none."""
+    vocabulary = profile.tokenizing.vocabulary
+    if vocabulary is None:
+        raise unsupported("inputs", _NO_TOKENIZER)
+    data, start, tokens = text.encode(), 0, []
+    for id in ids:
+        piece = vocabulary.bytes_of(id) or b""
+        # SentencePiece puts a space before the first word.
+        found = [one for one in (piece, piece.removeprefix(b" ")) if data.startswith(one, start)]
+        piece = found[0] if found else b""
+        shown = piece.decode(errors="replace")
+        tokens.append({"id": id, "text": shown, "start": start, "stop": start + len(piece)})
+        start += len(piece)
+    return tokens
+
+
+async def detokenize(service: Service, exchange: Exchange, key: Key | None) -> None:
+    body, _, encoder = await _read(DetokenizeBody, service, exchange, key)
+    await exchange.respond_json({"prompt": await encoder.decode(body.tokens, "tokens")})
+
+
+async def tokenizer_info(service: Service, exchange: Exchange, key: Key | None) -> None:
+    profile = _model(service, exchange, key, None).ready()
+    if not (profile.tokenizing.possible and "eos_token" in profile.named_tokens):
+        raise GatewayError("not_found", _NO_TOKENIZER)  # lm-eval then loads its own
+    await exchange.respond_json(
+        dict.fromkeys(("bos_token", "pad_token", "unk_token"))
+        | profile.named_tokens
+        | {"chat_template": profile.template and profile.template.source}
+        | {"model_max_length": profile.context}
+    )
