@@ -100,12 +100,16 @@ def _read(folder: Path) -> ModelFiles:
     added = config.get("added_tokens_decoder", {})
     specials = {int(id): token["content"] for id, token in added.items() if token.get("special")}
     ends = _read_json(folder / "generation_config.json").get("eos_token_id")
+    end_ids = (ends,) if isinstance(ends, int) else tuple(ends or ())
+    specials |= vocabulary.specials if vocabulary else {}
+    if end_ids and end_ids[0] in specials:  # old models leave it to their tokenizer's class
+        config.setdefault("eos_token", specials[end_ids[0]])
     return ModelFiles(
         vocabulary=vocabulary,
         templates=templates,
         named_tokens=_named_tokens(config),
-        specials=specials | (vocabulary.specials if vocabulary else {}),
-        end_ids=(ends,) if isinstance(ends, int) else tuple(ends or ()),
+        specials=specials,
+        end_ids=end_ids,
         adds_bos=bool(config.get("add_bos_token")),
         text_only=bool(model) and not any("vision" in name or "image" in name for name in model),
     )
