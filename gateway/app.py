@@ -24,7 +24,7 @@ from gateway.pipeline.answers import Pipeline
 log = logging.getLogger("gateway")
 
 _EXPOSED_HEADERS = [
-    *("x-request-id", "x-cache", "x-gateway-ignored", "retry-after"),
+    *("x-request-id", "x-cache", "x-gateway-ignored", "x-gateway-fallback", "retry-after"),
     *(
         f"x-ratelimit-{a}-{b}"
         for a in ("limit", "remaining", "reset")
@@ -127,6 +127,5 @@ class App:
         route = "/v1/chat/completions" if chat else "/v1/completions"
         keyed = self.settings.api_keys or self.settings.keys
         header = ' -H "Authorization: Bearer $API_KEY"' if keyed else ""
-        return (
-            f"curl {self._url}{route}{header} -d {shlex.quote(json.dumps({'model': name} | body))}"
-        )
+        data = json.dumps({"model": name, **body, "temperature": 0})
+        return f"curl {self._url}{route}{header} -d {shlex.quote(data)}"

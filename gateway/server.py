@@ -12,7 +12,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from multiprocessing.connection import wait
-from time import monotonic
+from time import monotonic, sleep
 from types import FrameType
 
 import uvicorn
@@ -23,6 +23,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from gateway.app import App
 from gateway.config.settings import Settings
 from gateway.core.errors import SetupError
+from gateway.models.model import Model
 from gateway.telemetry import configure_logging
 
 log = logging.getLogger("gateway")
@@ -31,6 +32,7 @@ _BACKLOG = 4096
 _MAX_HEAD_BYTES = 128 * 1024
 # Longer than load balancers keep an idle connection, so that it is never closed under them.
 _KEEP_ALIVE_SECONDS = 75
+_RESTART_SECONDS = 1
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -72,7 +74,7 @@ class _Protocol(HttpToolsProtocol):
     """Notes when a request began to arrive. uvicorn puts no bound on its time or its headers."""
 
     arriving_since: float | None = None
-    _head_bytes: int | None = 0  # None while a body arrives
+    _head_bytes = 0  # since the last byte of a body, so that trailers count too
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -80,20 +82,29 @@ class _Protocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self.arriving_since = self.arriving_since or monotonic()
-        if self._head_bytes is not None:
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                return self.send_400_response("The request's headers are too large.")
-            self._head_bytes += len(data)
+        if self._head_bytes > _MAX_HEAD_BYTES:
+            return self.send_400_response("The request's headers are too large.")
+        self._head_bytes += len(data)
         return super().data_received(data)
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self._head_bytes = 0
         self.arriving_since = monotonic() + 1  # the handler's own timeout gives a better reply
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         self.arriving_since, self._head_bytes = None, 0
         super().on_message_complete()
+
+    def close_if_stalled(self, overdue: float) -> None:
+        if self.cycle and not (self.cycle.more_body or self.cycle.response_complete):
+            return  # stray bytes after a request must not cut its reply
+        if self.arriving_since is not None and self.arriving_since < overdue:
+            self.transport.close()
 
 
 class _Server(uvicorn.Server):
@@ -126,25 +137,46 @@ class _Server(uvicorn.Server):
             overdue = monotonic() - self._app.settings.upload_timeout
             for connection in list(self.server_state.connections):
                 if isinstance(connection, _Protocol):
-                    since = connection.arriving_since
-                    if since is not None and since < overdue:
-                        connection.transport.close()
+                    connection.close_if_stalled(overdue)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        settings = self._app.settings
+        grace_ends = monotonic() + settings.drain_delay + settings.drain_timeout
         await self._app.drain(self._hurry)
+        # The end of a reply may still be in the buffer of a slow reader's connection.
+        while not self._hurry.is_set() and monotonic() < grace_ends and self._sending():
+            await asyncio.sleep(0.02)
         await super().shutdown(sockets)
+
+    def _sending(self) -> bool:
+        return any(one.transport.get_write_buffer_size() for one in self.server_state.connections)
 
 
 def _run(app: App, listener: socket.socket) -> None:
     async def main() -> None:
         async with app.running():
+            if app.settings.workers > 1:
+                await _first_contact(app)
             await _Server(app).serve([listener])
 
     # What is loaded by now lives for good, and requests make few cycles: collect less, and rarely.
     gc.freeze()
     gc.set_threshold(20_000)
     uvloop.run(main())
+
+
+async def _first_contact(app: App) -> None:
+    """Readiness speaks for all workers, so a new one must not refuse what the others can serve."""
+
+    def pending(model: Model) -> bool:
+        replicas = model.pool.replicas
+        away = replicas and all(replica.checked and replica.problem for replica in replicas)
+        return not (model.profile or away)
+
+    give_up = monotonic() + app.settings.health_timeout
+    while monotonic() < give_up and any(map(pending, app.service.catalog.models)):
+        await asyncio.sleep(0.01)
 
 
 def _work(settings: Settings, listener: socket.socket, url: str | None) -> None:
@@ -163,7 +195,7 @@ def _work(settings: Settings, listener: socket.socket, url: str | None) -> None:
 def _supervise(settings: Settings, listener: socket.socket, url: str) -> None:
     """Keep the workers running, and pass signals on to them."""
     workers: dict[int, multiprocessing.context.SpawnProcess] = {}
-    stopping = threading.Event()
+    stopping = False
 
     def start(announce_at: str | None) -> None:
         worker = multiprocessing.get_context("spawn").Process(
@@ -171,11 +203,12 @@ def _supervise(settings: Settings, listener: socket.socket, url: str) -> None:
         )
         worker.start()
         workers[worker.sentinel] = worker
-        if stopping.is_set():
+        if stopping:
             worker.terminate()
 
     def stop(sig: int, frame: FrameType | None) -> None:
-        stopping.set()
+        nonlocal stopping
+        stopping = True
         for worker in workers.values():
             with suppress(ProcessLookupError):
                 os.kill(worker.pid or os.getpid(), sig)
@@ -192,6 +225,7 @@ def _supervise(settings: Settings, listener: socket.socket, url: str) -> None:
                 worker = workers.pop(sentinel)
                 worker.join()
                 mark_process_dead(worker.pid, metrics)  # type: ignore[no-untyped-call]
-                if not stopping.wait(0 if stopping.is_set() else 1):
+                if not stopping:
                     log.warning("A worker ended with status %s; starting another", worker.exitcode)
+                    sleep(_RESTART_SECONDS)
                     start(None)

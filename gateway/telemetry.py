@@ -91,11 +91,13 @@ class Report:
     started: float
     status: int = 0
     model: str = ""
+    fell_back: bool = False  # `model` is then the fallback
     caller: str | None = None
     cache: str | None = None
     ignored: tuple[str, ...] = ()
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
     first_token: float | None = None
     error: str | None = None
     detail: str | None = None

@@ -7,11 +7,13 @@ from pydantic import Field
 
 from gateway.api import fields
 from gateway.api.body import List, Whole, validate
+from gateway.api.exchange import new_id
 from gateway.api.messages import Message, template_message
 from gateway.api.openai import ChoicesBody, ChoicesWire, finish_reason, shown_tokens
+from gateway.api.tools import parse_tools
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
-from gateway.core.events import Delta, Token
+from gateway.core.events import CallPart, Delta, Token
 from gateway.core.request import Chat, Json, Request
 from gateway.telemetry import Report
 
@@ -32,23 +34,28 @@ class ChatBody(ChoicesBody):
     continue_final_message: bool | None = None
     tools: List[Json] | None = None
     tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
 
     def chat(self, settings: Settings) -> Chat:
         continues = bool(self.continue_final_message)
         if continues and self.add_generation_prompt:
             message = "Set continue_final_message or add_generation_prompt, not both."
             raise invalid("continue_final_message", message)
-        variables = self.chat_template_kwargs or {}
-        for name in _RESERVED_VARIABLES:
-            if name in variables:
-                message = f"chat_template_kwargs: {name} belongs at the top of the request."
-                raise invalid("chat_template_kwargs", message)
         messages = [
             template_message(message, f"messages[{place}]", settings)
             for place, message in enumerate(self.messages)
         ]
         opens_turn = not continues and self.add_generation_prompt is not False
-        return Chat(messages, variables, opens_turn, continues)
+        return Chat(messages, template_variables(self.chat_template_kwargs), opens_turn, continues)
+
+
+def template_variables(given: Json | None) -> Json:
+    for name in _RESERVED_VARIABLES:
+        if given and name in given:
+            message = f"chat_template_kwargs: {name} belongs at the top of the request."
+            raise invalid("chat_template_kwargs", message)
+    return given or {}
 
 
 class ChatWire(ChoicesWire):
@@ -61,8 +68,6 @@ class ChatWire(ChoicesWire):
             raise invalid("top_logprobs", "top_logprobs needs logprobs: true.")
         if body.modalities and body.modalities != ["text"]:
             raise unsupported("modalities", "Only text is generated.")
-        if body.tools or body.tool_choice not in (None, "auto", "none"):
-            raise unsupported("tools", "Tool calls are not supported. Leave out tools.")
         return Request(
             route=route,
             payload=payload,
@@ -74,6 +79,8 @@ class ChatWire(ChoicesWire):
             max_tokens=body.max_completion_tokens or body.max_tokens,
             stops=fields.stops(body.stop, settings),
             format=body.response_format.format(settings) if body.response_format else None,
+            tools=parse_tools(body.tools, body.tool_choice, body.parallel_tool_calls),
+            reasoning_effort=body.reasoning_effort,
             logprobs=body.top_logprobs or 0 if body.logprobs else None,
             adapter=body.adapter_id,
             ignored=fields.unknown_fields(body),
@@ -85,9 +92,14 @@ class ChatWire(ChoicesWire):
 
     def choice(self, choice: Delta) -> Json:
         assert choice.finish
+        message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+        if choice.reasoning:
+            message |= {"content": choice.text or None, "reasoning_content": choice.reasoning}
+        if choice.calls:
+            message |= {"content": choice.text or None, "tool_calls": [*map(_call, choice.calls)]}
         return {
             "index": choice.index,
-            "message": {"role": "assistant", "content": choice.text, "refusal": None},
+            "message": message,
             "logprobs": None if self.request.logprobs is None else _logprobs(choice.tokens),
             "finish_reason": finish_reason(choice.finish),
         }
@@ -97,10 +109,16 @@ class ChatWire(ChoicesWire):
         if delta.index not in self._opened:
             self._opened.add(delta.index)
             events = self._event(delta.index, {"role": "assistant", "content": ""})
+        if delta.reasoning:
+            events += self._event(delta.index, {"reasoning_content": delta.reasoning})
         if delta.tokens and shown_tokens(delta.tokens):
             events += self._event(delta.index, {"content": delta.text}, _logprobs(delta.tokens))
         elif delta.text:
             events += self._event(delta.index, {"content": delta.text})
+        for call in delta.calls:
+            events += self._event(
+                delta.index, {"tool_calls": [{"index": call.index} | _call(call)]}
+            )
         if delta.finish:
             events += self._event(delta.index, {}, None, finish_reason(delta.finish))
         return events
@@ -111,6 +129,13 @@ class ChatWire(ChoicesWire):
         return self.event(
             {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
         )
+
+
+def _call(call: CallPart) -> Json:
+    if call.name is None:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": f"call_{new_id()}", "type": "function", "function": function}
 
 
 def token_logprobs(tokens: Sequence[Token]) -> list[Json]:

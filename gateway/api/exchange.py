@@ -152,6 +152,8 @@ class Exchange:
             headers.append(
                 (b"x-cache", b"hit" if report.cache == "shared" else report.cache.encode())
             )
+        if report.fell_back:  # TGI's replies have no field for the model
+            headers.append((b"x-gateway-fallback", quote(report.model).encode()))
         if report.ignored:
             # Unknown field names are the caller's text.
             names = [quote(name[:64], safe="") for name in report.ignored[:_MOST_IGNORED]]

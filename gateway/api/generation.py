@@ -128,5 +128,6 @@ async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
 def _count(choice: Delta, wire: Wire) -> None:
     assert choice.finish
     wire.report.completion_tokens += choice.finish.completion_tokens
+    wire.report.reasoning_tokens += choice.finish.reasoning_tokens
     if choice.index % wire.request.n == 0:  # a prompt counts once, however many choices it has
         wire.report.prompt_tokens += choice.finish.prompt_tokens

@@ -23,7 +23,7 @@ class Keyring:
         if not self._keys:
             return None
         scheme, _, secret = headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer":
+        if scheme.lower() != b"bearer" or not secret.strip():
             raise GatewayError("invalid_api_key", "Send an API key: Authorization: Bearer KEY.")
         digest = hashlib.sha256(secret.strip()).digest()
         matches = [key for known, key in self._keys if hmac.compare_digest(known, digest)]

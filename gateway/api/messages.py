@@ -13,7 +13,10 @@ from gateway.core.request import Json
 
 _open_shape = with_config(ConfigDict(strict=True, extra="allow"))
 
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# A part's type, and the field that holds its text.
+_TEXT_PARTS = {"refusal": "refusal"} | dict.fromkeys(
+    ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
+)
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -56,7 +59,13 @@ def template_message(message: Message, param: str, settings: Settings) -> Json:
     given["content"] = text_of(content or given.get("refusal") or "", f"{param}.content")
     if calls := given.pop("tool_calls", None):
         given["tool_calls"] = [
-            _past_call(call, f"{param}.tool_calls[{place}]", settings)
+            past_call(
+                call.get("id") or "",
+                call["function"]["name"],
+                call["function"].get("arguments"),
+                f"{param}.tool_calls[{place}].function.arguments",
+                settings,
+            )
             for place, call in enumerate(calls)
         ]
     # Templates read earlier reasoning under one of two names.
@@ -83,9 +92,9 @@ def text_of(content: object, param: str) -> str:
     return "".join(texts)
 
 
-def _past_call(call: PastCall, param: str, settings: Settings) -> Json:
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):  # templates encode the arguments themselves
-        arguments = embedded_object(arguments, f"{param}.function.arguments", settings)
-    function = {"name": call["function"]["name"], "arguments": arguments}
-    return {"id": call.get("id") or "", "type": "function", "function": function}
+def past_call(
+    id: str, name: str, arguments: str | Json | None, param: str, settings: Settings
+) -> Json:
+    if isinstance(arguments, str) and arguments:  # templates encode the arguments themselves
+        arguments = embedded_object(arguments, param, settings)
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments or {}}}

@@ -83,7 +83,9 @@ class ChoicesBody(SampledBody):
 
 
 def finish_reason(finish: Finish) -> str:
-    return "length" if finish.cause == "length" else "stop"
+    if finish.cause == "length":
+        return "length"
+    return "tool_calls" if finish.calls else "stop"
 
 
 def shown_tokens(tokens: Sequence[Token]) -> list[Token]:
@@ -141,4 +143,5 @@ class ChoicesWire(Wire):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
+            "completion_tokens_details": {"reasoning_tokens": self.report.reasoning_tokens},
         }

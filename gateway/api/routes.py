@@ -9,6 +9,7 @@ from gateway.api.chat import ChatWire
 from gateway.api.completions import CompletionsWire
 from gateway.api.exchange import Exchange
 from gateway.api.generation import generate
+from gateway.api.responses import ResponsesWire
 from gateway.api.service import Service
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError
@@ -29,6 +30,7 @@ class Route:
 ROUTES = [
     Route("POST", "/v1/chat/completions", partial(generate, ChatWire)),
     Route("POST", "/v1/completions", partial(generate, CompletionsWire)),
+    Route("POST", "/v1/responses", partial(generate, ResponsesWire)),
     Route("GET", "/v1/models", operations.list_models),
     Route("GET", "/v1/models/{id}", operations.show_model),
     *(

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from gateway.dialects import DIALECTS
+from gateway.parsing import FAMILIES
 
 MIB = 1024 * 1024
 
@@ -61,6 +62,12 @@ def _known_dialect(name: str) -> str:
     name = name.lower().replace(".", "").replace("-", "")
     if name not in DIALECTS:
         raise ValueError(f"expected one of {', '.join(DIALECTS)}")
+    return name
+
+
+def _known_family(name: str) -> str:
+    if name not in FAMILIES:
+        raise ValueError(f"expected one of {', '.join(FAMILIES)}")
     return name
 
 
@@ -119,6 +126,8 @@ class ModelOptions(Section):
     not lead to them."""
     chat_template: Text | None = None
     """Overrides the model's template: a file, the name of one of its templates, or Jinja text."""
+    family: Annotated[str, AfterValidator(_known_family)] | None = None
+    """How the model writes tool calls and reasoning, when its template does not show it."""
     end_markers: Annotated[list[Text], Listed] = []
     """Text that ends an answer, beside the model's own end tokens."""
     context_length: Count | None = None
@@ -155,8 +164,9 @@ class ModelOptions(Section):
     """Requests that one process runs on the model at once."""
     max_queue: int = Field(default=1024, ge=0)
     """Requests that may wait beyond `max_in_flight`. More get a 429."""
-    queue_timeout: Seconds = 10
-    """Seconds that a request waits in that queue before it gets a 429."""
+    queue_timeout: Seconds = 5
+    """Seconds that a request waits in that queue before it gets a 429. Keep it below `heartbeat`,
+    after which a stream's status is 200."""
     parallel_choices: Count = 16
     """Choices of one request that are generated at once."""
 

@@ -106,6 +106,14 @@ def backend_error(what: str, detail: str = "") -> BackendFault:
     return BackendFault("backend_error", f"The backend {what}. Try again, or see its log.", detail)
 
 
+def nan_output() -> GatewayError:
+    return GatewayError(
+        "nan_output",
+        "The model produced NaN logprobs, so its output is garbage. Use temperature 0 or a "
+        "higher one; if it persists, check the backend's weights, dtype and quantization.",
+    )
+
+
 def prompt_too_long(tokens: int | str, limit: int | str, wanted: int | str = 0) -> GatewayError:
     # LangChain and LiteLLM recognise an overflow by the words "prompt is too long".
     if wanted:

@@ -6,6 +6,7 @@ making one). Nothing changes an event after yielding it.
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 # Why generation ended: the model finished, a caller's stop matched, or the token limit came.
@@ -40,6 +41,15 @@ class Step:
 
 
 @dataclass(slots=True)
+class CallPart:
+    """More of one tool call. Ids are the wire format's to make, so a replay gets fresh ones."""
+
+    index: int
+    name: str | None = None  # on a call's first part only
+    arguments: str = ""
+
+
+@dataclass(slots=True)
 class Finish:
     cause: Cause
     prompt_tokens: int
@@ -47,6 +57,9 @@ class Finish:
     seed: int | None = None
     empty: bool = False
     cacheable: bool = True
+    reasoning_tokens: int = 0
+    calls: int = 0
+    problem: str | None = None  # why the calls cannot be used
 
 
 @dataclass(slots=True)
@@ -59,6 +72,8 @@ class Delta:
     finish: Finish | None = None
     echo: str = ""  # the prompt's text, on a choice's first delta
     prefill: Sequence[Token] = ()  # and its scored tokens
+    reasoning: str = ""
+    calls: Sequence[CallPart] = ()
 
 
 Steps = AsyncGenerator[Step, None]
@@ -83,4 +98,15 @@ def _join(parts: list[Delta]) -> Delta:
         parts[-1].finish,
         parts[0].echo,
         parts[0].prefill,
+        "".join([part.reasoning for part in parts]),
+        join_calls([call for part in parts for call in part.calls]),
     )
+
+
+def join_calls(parts: list[CallPart]) -> list[CallPart]:
+    """One part per call."""
+    calls = [list(same) for _, same in groupby(parts, lambda part: part.index)]
+    return [
+        CallPart(call[0].index, call[0].name, "".join([part.arguments for part in call]))
+        for call in calls
+    ]

@@ -48,6 +48,14 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Tools:
+    offered: list[Json]  # functions, all of which the prompt describes
+    allowed: list[Json]  # those of them that may be called
+    required: bool = False
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
 class Chat:
     messages: list[Json]  # as chat templates expect them: text content and no nulls
     variables: Json = field(default_factory=dict)
@@ -73,6 +81,8 @@ class Request:
     default_max_tokens: int | None = None  # the route's; None is the rest of the context
     stops: tuple[str, ...] = ()
     format: Format | None = None
+    tools: Tools | None = None
+    reasoning_effort: str | None = None
     logprobs: int | None = None  # alternatives per token; None when tokens are not wanted
     echo: bool = False
     prefill: Literal["no", "if_available", "required"] = "no"
@@ -104,3 +114,4 @@ class Call:
     top_logprobs: int = 0
     prefill: bool = False
     adapter: str | None = None
+    stop_ids: tuple[int, ...] = ()  # like `stops`

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -21,9 +21,12 @@ class Capabilities:
 
     hints: frozenset[str]  # the `Sampling` values that it honours, beside temperature
     token_ids: bool = False  # takes prompts as ids
+    checks_ids: bool = True  # refuses an id outside its vocabulary
+    tokenizes_plainly: bool = False  # can encode a special token's spelling as ordinary text
     marks_specials: bool = True  # its output tokens come with ids or flags
     stops: int = 0  # how many stops it is given to save work
     stop_length: int = 200
+    stop_ids: bool = False  # special tokens are given as stops by id, never by spelling
     logit_bias: bool = False
     top_logprobs: bool = False
     prompt_logprobs: bool = False
@@ -43,6 +46,7 @@ class Facts:
     revision: str | None = None
     dtype: str | None = None
     repository: str | None = None  # where its tokenizer files may be found
+    repository_revision: str | None = None
     context: int | None = None
     max_input: int | None = None
     template: str | None = None
@@ -51,6 +55,16 @@ class Facts:
     adds_bos: bool | None = None  # only where the backend cannot tokenize a probe
     triggers: tuple[str, ...] = ()  # prompt text that makes it fetch or expect media
     extra: Mapping[str, Any] = field(default_factory=dict)  # for the dialect's own use
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """What detection starts from: the settings, and what the last health check found."""
+
+    model: str | None = None  # `backend_model`
+    name: str | None = None
+    context: int | None = None
+    known: Facts | None = None  # spares the costly questions while the model stays the same
 
 
 class Decoder(ABC):
@@ -67,6 +81,10 @@ class Decoder(ABC):
         """An unstreamed reply."""
         return self.event(reply)
 
+    def cut_off(self) -> GatewayError:
+        """Why the reply ended before the answer did."""
+        return backend_error("ended its reply before the answer was complete")
+
 
 class Dialect(ABC):
     name: ClassVar[str]
@@ -81,7 +99,7 @@ class Dialect(ABC):
 
     @classmethod
     @abstractmethod
-    async def detect(cls, fetch: Fetch, model: str | None) -> Self | None:
+    async def detect(cls, fetch: Fetch, wanted: Wanted) -> Self | None:
         """None if the server is another engine. Cheap, because it is also the health check."""
 
     @abstractmethod
@@ -102,8 +120,8 @@ class Dialect(ABC):
     async def tokenize(self, fetch: Fetch, text: str, plain: bool = False) -> list[int] | None:
         """The ids that the backend makes of a prompt, with any BOS; None if it cannot tell.
 
-        With `plain`, which only backends that take ids are asked for: nothing is added, and a
-        special token's spelling is ordinary text.
+        With `plain`, which needs `tokenizes_plainly`: nothing is added, and a special token's
+        spelling is ordinary text.
         """
         return None
 
@@ -119,6 +137,29 @@ def parse_version(text: str) -> tuple[int, ...]:
     """The numbers of "3.3.6-dev0". What cannot be read is taken to be new."""
     found = re.search(r"(\d+)\.(\d+)(?:\.(\d+))?", text)
     return tuple(int(part or 0) for part in found.groups()) if found else (999,)
+
+
+def choose_model(served: Sequence[str], wanted: Wanted, default: str | None) -> str:
+    """The one that `backend_model` names, else the one that `name` does, else the default."""
+    for choice in (wanted.model,) if wanted.model else (wanted.name, default):
+        if choice is not None and choice in served:
+            return choice
+    if not served:
+        raise BackendFault("backend_unavailable", "It has no model. Give it one.")
+    problem = f"It has no model {wanted.model!r}" if wanted.model else "It has several models"
+    advice = f"Set backend_model to one of: {', '.join(served)}."
+    raise BackendFault("backend_unavailable", f"{problem}. {advice}")
+
+
+def model_cards(listing: Any, owner: str) -> dict[str, Json]:
+    """An engine's own entries in a /v1/models reply, by id. Adapters have a `parent`."""
+    cards = listing.get("data") if isinstance(listing, dict) else None
+    return {card["id"]: card for card in cards or () if card.get("owned_by") == owner}
+
+
+def last_part(path: str) -> str:
+    """What replicas have in common, wherever each keeps its weights."""
+    return re.split(r"[/\\]", path.rstrip("/"))[-1]
 
 
 def logprob(value: Any) -> float | None:
@@ -137,6 +178,15 @@ def refusal(message: str, param: str | None = None) -> GatewayError:
     """The backend's word on a caller's mistake, less anything that looks like an address."""
     reason = _ADDRESS.sub("[address]", message.strip().partition("\n")[0][:300])
     return invalid(param, f"The backend refused the request: {reason}")
+
+
+def looping() -> GatewayError:
+    """Not a fault of the replica: the prompt made the model do it, and would do so anywhere."""
+    return GatewayError(
+        "backend_error",
+        "The backend gave up because the model kept repeating itself. Change the prompt, or "
+        "raise the temperature.",
+    )
 
 
 def status_error(status: int, message: str) -> GatewayError:

@@ -14,6 +14,8 @@ from gateway.dialects.base import (
     Dialect,
     Facts,
     Fetch,
+    Wanted,
+    last_part,
     logprob,
     status_error,
 )
@@ -38,6 +40,7 @@ class LlamaCpp(Dialect):
         return Capabilities(
             hints=frozenset({"top_p", "top_k", "min_p", "typical_p", "seed", *penalties}),
             token_ids=True,
+            tokenizes_plainly=True,
             stops=0,  # its own matching loses held text at the token limit, and garbles logprobs
             logit_bias=True,
             top_logprobs=True,
@@ -46,7 +49,7 @@ class LlamaCpp(Dialect):
         )
 
     @classmethod
-    async def detect(cls, fetch: Fetch, model: str | None) -> Self | None:
+    async def detect(cls, fetch: Fetch, wanted: Wanted) -> Self | None:
         props = await fetch("/props", None)
         if not (isinstance(props, dict) and "default_generation_settings" in props):
             return None
@@ -54,7 +57,7 @@ class LlamaCpp(Dialect):
         meta = listed[0].get("meta") or {}
         name = props.get("model_alias") or props.get("model_path") or "model"
         if name.endswith(".gguf"):  # a path differs between replicas, and is not for callers
-            name = re.split(r"[/\\]", name)[-1].removesuffix(".gguf")
+            name = last_part(name).removesuffix(".gguf")
         context = props["default_generation_settings"]["n_ctx"]
         facts = Facts(
             model_id=name,

@@ -15,6 +15,7 @@ from gateway.dialects.base import (
     Dialect,
     Facts,
     Fetch,
+    Wanted,
     logprob,
     parse_version,
     status_error,
@@ -47,7 +48,7 @@ class Tgi(Dialect):
         )
 
     @classmethod
-    async def detect(cls, fetch: Fetch, model: str | None) -> Self | None:
+    async def detect(cls, fetch: Fetch, wanted: Wanted) -> Self | None:
         info = await fetch("/info", None)
         if not (isinstance(info, dict) and "model_id" in info and "max_total_tokens" in info):
             return None
@@ -61,6 +62,7 @@ class Tgi(Dialect):
             revision=info.get("model_sha"),
             dtype=info.get("model_dtype"),  # gone since 2.3
             repository=info["model_id"],
+            repository_revision=info.get("model_sha"),
             context=info["max_total_tokens"],
             max_input=info.get("max_input_tokens") or info.get("max_input_length"),
             triggers=("![](",) if sees_images else (),

@@ -83,7 +83,8 @@ class Model:
         if leader is None:
             return
         current = [r.dialect.facts for r in self.pool.serving() if r.dialect and not r.problem]
-        if self._facts in current and monotonic() < self._hub_retry_at:
+        known = leader.identity == self.pool.identity and self._facts in current
+        if known and monotonic() < self._hub_retry_at:
             return
         try:
             await self.discover(leader)
@@ -107,7 +108,7 @@ class Model:
         if not facts.repository:
             return ModelFiles(), "the backend names no tokenizer files"
         try:
-            files = await asyncio.to_thread(load_files, facts.repository, facts.revision)
+            files = await asyncio.to_thread(load_files, facts.repository, facts.repository_revision)
         except SetupError as error:
             if isinstance(error, HubUnreachable):
                 self._hub_retry_at = monotonic() + _HUB_RETRY_SECONDS

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,12 +15,14 @@ from gateway.dialects.base import Dialect, Fetch
 from gateway.models.files import ModelFiles, read_text
 from gateway.models.guard import MARK, ZERO_WIDTH_SPACE, Guard
 from gateway.models.template import ChatTemplate
+from gateway.models.tooling import Tooling
 from gateway.models.vocabulary import Vocabulary
 from gateway.output.markers import MARKER_SHAPE, Markers
 
 log = logging.getLogger("gateway")
 
 _PROBE = "Probe: 12 größer"
+_THINKING = re.compile("think|analysis", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,17 @@ class Profile:
     context: int | None
     max_input: int | None
     template: ChatTemplate | None
+    tooling: Tooling | None  # there whenever a template is
+    thinks: bool  # its answers are known to open with a thought
     template_source: str  # where it came from, or why there is none
     named_tokens: dict[str, str]
     tokenizing: Tokenizing
     sends_ids: bool
-    markers: Markers
+    markers: Markers  # for raw prompts
+    chat_markers: Markers
     extra_ends: tuple[str, ...]  # end markers at which the backend may not stop by itself
     guard: Guard
+    assistant_guard: Guard  # leaves think and call markers intact
     triggers: tuple[str, ...]
     defaults: Json
 
@@ -73,15 +80,24 @@ async def build_profile(
     spellings |= {*files.specials.values(), *named.values()}
     template, template_source = choose_template(options, files, named, facts.template, origin)
     markers = _markers(options, files, named, template, spellings, can.marks_specials)
+    with_tools = _tool_template(options, files, named) or template
+    tooling = Tooling(with_tools, options.family) if with_tools else None
+    families = (tooling.family, tooling.call_family) if tooling else ()
+    parsed = {marker for family in families for marker in family.markers}
+    chat_ends = markers.ends.union(*[family.ends for family in families])
+    chat_markers = Markers(chat_ends, markers.stripped, markers.specials, parsed)
     triggers = () if files.text_only else facts.triggers
-    sends_ids = can.token_ids and tokenizing.possible
+    # Message text stays text only if it can be tokenized plainly, here or there.
+    plainly = tokenizing.vocabulary is not None or (tokenizing.remote and can.tokenizes_plainly)
+    sends_ids = can.token_ids and plainly
+    breaker = MARK if sends_ids else ZERO_WIDTH_SPACE
     controls = spellings | set(MARKER_SHAPE.findall(" ".join(markers.stripped)))
     context = min(filter(None, (options.context_length, facts.context)), default=None)
     defaults = options.defaults.model_dump(exclude_none=True)
     identity = [
         *(dialect.name, facts.model_id, facts.revision, facts.dtype, context),
         *(template and template.source, sorted(markers.ends), sorted(markers.stripped)),
-        *(tokenizing.bos, defaults, options.on_empty, options.template_inputs),
+        *(tokenizing.bos, defaults, options.on_empty, options.template_inputs, options.family),
     ]
     return Profile(
         name=options.name or facts.model_id,
@@ -90,13 +106,17 @@ async def build_profile(
         context=context,
         max_input=min(filter(None, (facts.max_input, context and context - 1)), default=None),
         template=template,
+        tooling=tooling,
+        thinks=bool(options.family or (template and _THINKING.search(template.source))),
         template_source=template_source,
         named_tokens=named,
         tokenizing=tokenizing,
         sends_ids=sends_ids,
         markers=markers,
+        chat_markers=chat_markers,
         extra_ends=tuple(sorted(markers.ends - {facts.eos or named.get("eos_token")})),
-        guard=Guard([*controls, *triggers], MARK if sends_ids else ZERO_WIDTH_SPACE),
+        guard=Guard([*controls, *triggers], breaker),
+        assistant_guard=Guard([*controls - chat_markers.parsed, *triggers], breaker),
         triggers=triggers,
         defaults=defaults,
     )
@@ -155,6 +175,14 @@ def choose_template(
     if files.templates:
         return None, f"{origin} has only the named templates {', '.join(files.templates)}"
     return None, f"{origin} has none" if files.vocabulary or files.named_tokens else origin
+
+
+def _tool_template(
+    options: ModelOptions, files: ModelFiles, named: dict[str, str]
+) -> ChatTemplate | None:
+    """Some models keep a second template for requests with tools."""
+    source = None if options.chat_template else files.templates.get("tool_use")
+    return ChatTemplate(source, named) if source else None
 
 
 def _markers(

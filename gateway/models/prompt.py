@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
-from gateway.core.request import Chat, Prompt, RawPrompt
+from gateway.core.request import Chat, Prompt, RawPrompt, Tools
 from gateway.dialects.base import Dialect, Fetch
 from gateway.models.guard import MARK, unmark
 from gateway.models.profile import Profile
@@ -27,16 +27,25 @@ class Consult(Protocol):
     async def __call__(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T: ...
 
 
-def render(profile: Profile, chat: Chat) -> str:
-    if profile.template is None:
+def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
+    if profile.template is None or profile.tooling is None:
         raise invalid(
             "messages",
             "This model has no chat template. Use /v1/completions, or start the gateway with "
             "--tokenizer REPO_OR_DIR or --chat-template FILE.",
         )
     protect = profile.guard.protect
-    messages, variables = protect(chat.messages), protect(chat.variables)
-    return profile.template.render(replace(chat, messages=messages, variables=variables))
+    messages, used_tools = [], False
+    for message in chat.messages:
+        safe = protect(message)
+        if message["role"] == "assistant":
+            safe["content"] = profile.assistant_guard.protect(message["content"])
+        messages.append(safe)
+        used_tools = used_tools or message["role"] == "tool" or "tool_calls" in message
+    chat = replace(chat, messages=messages, variables=protect(chat.variables))
+    if tools or used_tools:
+        return profile.tooling.render(chat, protect(tools.offered) if tools else ())
+    return profile.template.render(chat)
 
 
 class Encoder:
@@ -92,7 +101,14 @@ class Encoder:
         limit = self._profile.max_input
         if limit and len(ids) > limit:
             raise prompt_too_long(len(ids), limit)
-        if self._profile.dialect.can.token_ids:
+        can = self._profile.dialect.can
+        if can.token_ids:
+            if not (can.checks_ids or self._vocabulary):  # a wrong one could crash the engine
+                raise unsupported(
+                    "prompt",
+                    "These token ids cannot be checked. Send text, or start the gateway with "
+                    "--tokenizer REPO_OR_DIR.",
+                )
             self._refuse_unknown(ids, "prompt")
             return Prompt("", ids, len(ids))
         text = await self.decode(ids, "prompt")

@@ -1,7 +1,7 @@
 """Chat templates, rendered as transformers' `apply_chat_template` renders them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -56,7 +56,7 @@ _jinja.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source = source
-        self._variables = {"tools": None, "documents": None, **named_tokens}
+        self._variables = {"documents": None, **named_tokens}
         self._knows_developer = "'developer'" in source or '"developer"' in source
         try:
             self._template = _jinja.from_string(source)
@@ -65,14 +65,16 @@ class ChatTemplate:
                 f"the chat template does not parse at line {error.lineno}: {error.message}"
             ) from None
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, tools: Sequence[Json] = ()) -> str:
         messages = chat.messages
         if not self._knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if not chat.continue_final_message:
-            return self._render(messages, chat)
+            return self._render(messages, chat, tools)
         last = messages[-1] | {"content": f"{messages[-1]['content']}{_OPEN_END} "}
-        prompt, found, rest = self._render([*messages[:-1], last], chat).rpartition(_OPEN_END)
+        prompt, found, rest = self._render([*messages[:-1], last], chat, tools).rpartition(
+            _OPEN_END
+        )
         if not found:
             raise invalid(
                 "continue_final_message", "The model's chat template leaves the last message out."
@@ -80,11 +82,12 @@ class ChatTemplate:
         # If the template trimmed the space after the mark, it would have trimmed the message too.
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _render(self, messages: list[Json], chat: Chat) -> str:
+    def _render(self, messages: list[Json], chat: Chat, tools: Sequence[Json]) -> str:
         try:
             return self._template.render(
                 self._variables | chat.variables,
                 messages=messages,
+                tools=[{"type": "function", "function": tool} for tool in tools] or None,
                 add_generation_prompt=chat.add_generation_prompt,
             )
         except Exception as error:  # a template can do anything with a message it did not expect
@@ -93,17 +96,19 @@ class ChatTemplate:
                 "messages", f"The model's chat template refused the messages: {reason}"
             ) from None
 
+    def attempt(self, chat: Chat, tools: Sequence[Json] = ()) -> str:
+        """For probing: empty if the template refuses."""
+        try:
+            return self.render(chat, tools)
+        except GatewayError:
+            return ""
+
     def sample(self) -> tuple[str, str]:
         """The text that closes an assistant turn, and all the text around some turns."""
         system, user, answer = (
             {"role": role, "content": text}
             for role, text in (("system", "x"), ("user", "x"), ("assistant", _OPEN_END))
         )
-        closing = self._try([user, answer], False).partition(_OPEN_END)[2]
-        return closing, closing + self._try([system, user], True) + self._try([user], True)
-
-    def _try(self, messages: list[Json], add_generation_prompt: bool) -> str:
-        try:
-            return self.render(Chat(messages, add_generation_prompt=add_generation_prompt))
-        except GatewayError:
-            return ""
+        turn = self.attempt(Chat([user, answer], add_generation_prompt=False))
+        closing = turn.partition(_OPEN_END)[2]
+        return closing, closing + self.attempt(Chat([system, user])) + self.attempt(Chat([user]))

@@ -2,69 +2,71 @@
 
 from collections.abc import Sequence
 
-from gateway.core.errors import GatewayError
+from gateway.core.errors import nan_output
 from gateway.core.events import Cause, Step, Token
 from gateway.output.ledger import Ledger
 from gateway.output.markers import Markers
 from gateway.output.scanner import Cut, Ender, Scanner, Spellings, Stripper
-
-
-def nan_output() -> GatewayError:
-    return GatewayError(
-        "nan_output",
-        "The model produced NaN logprobs, so its output is garbage. Use temperature 0 or a "
-        "higher one; if it persists, check the backend's weights, dtype and quantization.",
-    )
+from gateway.output.splitter import Splitter
 
 
 class Cleaner:
-    """Text passes three scanners: the model's end markers, its other markers, the caller's stops.
+    """Text passes the model's end markers, its other markers, the parser, and the caller's stops.
 
-    Markers go first so that a stop such as "|" cannot cut one in half.
+    Markers go first so that a stop such as "|" cannot cut one in half. Stops go last because they
+    apply to the answer, not to a thought or a call.
     """
 
     def __init__(
-        self, markers: Markers, stops: Sequence[str], limit: int | None, keep_tokens: bool
+        self,
+        markers: Markers,
+        stops: Sequence[str],
+        limit: int | None,
+        keep_tokens: bool,
+        splitter: Splitter | None = None,
     ) -> None:
         self.cause: Cause | None = None
         self.count = 0
+        self.thought_count = 0
         self.trimmed = False
         self.stripped = False
+        self.problem: str | None = None
         self._markers = markers
         self._stops = stops
         self._limit = float("inf") if limit is None else limit
         self._ledger = Ledger() if keep_tokens else None
+        self._splitter = splitter
         self._spoke = False
         self._inside_character = False
-        self._holding = False
-        # A stop such as "<|im_start|>user" has to see its marker before that is removed.
-        self._markers_in_stops = {marker for stop in stops for marker in markers.inside(stop)}
-        self._scanners = self._make_scanners()
-        self._initials = markers.stripped_spellings.initials.union(
-            *[scanner.spellings.initials for scanner in self._scanners]
-        )
-
-    def _make_scanners(self) -> list[Scanner]:
-        markers = self._markers
+        self._held = 0
+        self._parsed = 0  # characters that went into the parser and have not come out
+        # Special tokens that go on as text: the parser's, and any in a stop like "<|turn|>user".
+        self._spelled = markers.parsed
         ends, stripped = markers.end_spellings, markers.stripped_spellings
-        if not self._stops:
-            return [Ender(ends), Stripper(stripped)]
-        early = [s for s in self._stops if s in markers.stripped or markers.inside(s)]
-        if early:
+        if early := [stop for stop in stops if stop in markers.stripped or markers.inside(stop)]:
+            in_stops = {marker for stop in early for marker in markers.inside(stop)}
             ends = Spellings([*markers.ends, *early])
-            stripped = Spellings(markers.stripped | self._markers_in_stops)
-        return [Ender(ends), Stripper(stripped), Ender(Spellings(self._stops))]
+            stripped = Spellings(markers.stripped | (in_stops - markers.parsed))
+            self._spelled |= in_stops
+        self._marker_scanners = Ender(ends), Stripper(stripped)
+        self._stopper = Ender(Spellings(stops)) if stops else None
+        self._initials = stripped.initials.union(*[stop[0] for stop in stops])
+        self._alert: frozenset[str] | None = None  # text without these needs no scanning
+        self._settle()
 
     @property
     def empty(self) -> bool:
-        """No text, and nothing that the caller asked for explains it."""
-        cut_character = self.cause == "length" and self._inside_character
-        return not (self._spoke or self.cause == "stop" or cut_character or self._limit == 0)
+        """No text and no call, and nothing that the caller asked for explains it."""
+        splitter = self._splitter
+        if self._spoke or self.cause == "stop" or self._limit == 0 or (splitter and splitter.calls):
+            return False
+        unfinished = self._inside_character or self._parsed or (splitter and splitter.reasoned)
+        return not (self.cause == "length" and unfinished)
 
     def feed(self, step: Step) -> str:
         """Return the text that is now certain. Once `cause` is set, the answer is over."""
         text = ""
-        specials, initials, ledger = self._markers.specials, self._initials, self._ledger
+        specials, ledger = self._markers.specials, self._ledger
         for token in step.tokens:
             if self.count >= self._limit:  # TGI's last 1,024-token round can overshoot
                 text += self._end("length")
@@ -77,8 +79,8 @@ class Cleaner:
             piece = token.text
             if token.special or (token.id in specials and piece in ("", specials[token.id or 0])):
                 text += self._special(token)
-            elif self._holding or not initials.isdisjoint(piece):
-                text += self._scan(piece)
+            elif self._alert is None or not self._alert.isdisjoint(piece):
+                text += self._scan(piece, token.span)
             else:
                 text += piece
             self._inside_character = not (piece or token.special)
@@ -94,40 +96,82 @@ class Cleaner:
         """The tokens whose text has all been returned or removed."""
         if self._ledger is None:
             return ()
-        held = None if self.cause else sum(len(scanner.held) for scanner in self._scanners)
-        return self._ledger.release(held)
+        return self._ledger.release(None if self.cause else self._held)
 
     def _special(self, token: Token) -> str:
         if not token.text and token.id is not None:
             token.text = self._markers.specials.get(token.id, "")
-        token.special = self.stripped = True
-        if token.text in self._markers_in_stops:
-            return self._scan(token.text)
-        token.shown = ""
+        token.special = True
+        verbatim = self._splitter and self._splitter.parser.idle_unless == frozenset()
+        if token.text in self._spelled and not (verbatim and token.text in self._markers.parsed):
+            return self._scan(token.text, token.span)
+        token.shown, self.stripped = "", True
         if token.text in self._stops:
             return self._end("stop")
         return self._end("eos") if token.text in self._markers.ends else ""
 
     def _end(self, cause: Cause) -> str:
         self.cause = cause
-        return self._scan("") if self._holding else ""
+        return self._scan("", 0) if self._alert is None or self._parsed else ""
 
-    def _scan(self, text: str) -> str:
-        upstream = 0  # characters that earlier scanners hold come after this one's text
-        for scanner in self._scanners:
-            cuts: list[Cut] = []
-            text = scanner.feed(text, cuts)
-            if scanner.match in self._stops:
-                self.cause, self.trimmed = "stop", True
-            elif cuts:
-                self.cause, self.stripped = "eos" if scanner.match else self.cause, True
-            if self._ledger is not None:
-                for after, length in cuts:
-                    self._ledger.remove(after + upstream, length)
-                if scanner.match and upstream:
-                    self._ledger.remove(0, upstream)
-            if self.cause:
-                text += scanner.flush()
-            upstream += len(scanner.held)
-        self._holding = upstream > 0
+    def _scan(self, text: str, span: int) -> str:
+        self._held = 0
+        for scanner in self._marker_scanners:
+            text = self._through(scanner, text)
+            text += scanner.flush() if self.cause else ""
+            self._held += len(scanner.held)
+        if self._splitter:
+            text = self._split(self._splitter, text, span)
+        elif self._stopper:
+            text = self._through(self._stopper, text)
+        if self._stopper:
+            text += self._stopper.flush() if self.cause else ""
+            self._held += len(self._stopper.held)
+        self._settle()
         return text
+
+    def _settle(self) -> None:
+        idle = self._splitter.parser.idle_unless if self._splitter else self._initials
+        self._alert = None if self._held or idle is None else idle | self._initials
+
+    def _through(self, scanner: Scanner, text: str) -> str:
+        """What earlier stages hold comes after this text, which places cuts for the ledger."""
+        cuts: list[Cut] = []
+        text = scanner.feed(text, cuts)
+        if scanner.match in self._stops:
+            self.cause, self.trimmed = "stop", True
+        elif cuts:
+            self.cause, self.stripped = "eos" if scanner.match else self.cause, True
+        if self._ledger is not None:
+            for after, length in cuts:
+                self._ledger.remove(after + self._held, length)
+            if scanner.match:
+                self._ledger.remove(0, self._held)
+        return text
+
+    def _split(self, splitter: Splitter, text: str, span: int) -> str:
+        parser = splitter.parser
+        undecided, was_thinking = parser.held + len(text), parser.thinking
+        pieces = parser.feed(text)
+        self.thought_count += span if was_thinking or parser.thinking else 0
+        if self.cause:
+            pieces += parser.finish(cut=self.cause == "length")
+            self.problem = parser.problem
+        held = 0 if self.cause else parser.held
+        kept = sum(len(piece) for kind, piece in pieces if kind == "content")
+        self._parsed += len(text) - kept
+        self._held += held
+        if self._ledger is not None:
+            behind = kept if pieces and pieces[-1].kind == "content" else 0
+            self._ledger.remove(self._held + behind, max(0, undecided - held - kept))
+        content = ""
+        for kind, piece in pieces:
+            if kind == "content":
+                content += self._through(self._stopper, piece) if self._stopper else piece
+                if self._stopper and self._stopper.match:
+                    self.problem = None  # in text that the stop has cut off
+                    break
+            elif not splitter.add(kind, piece):
+                self.cause, self.problem = "eos", None
+                break
+        return content

@@ -15,15 +15,18 @@ class Markers:
         ends: Collection[str] = (),
         stripped: Collection[str] = (),
         specials: Mapping[int, str] | None = None,
+        parsed: Collection[str] = (),
     ) -> None:
         self.ends = frozenset(ends)  # these end an answer, as a token or spelled out
-        self.stripped = frozenset(stripped) | self.ends  # these are removed even when spelled out
+        self.parsed = frozenset(parsed) - self.ends  # these are the tool and reasoning parser's
+        self.stripped = frozenset(stripped) - self.parsed | self.ends  # removed even if spelled out
         self.specials = specials or {}  # these are removed by id; their spellings are real text
+        self.special_ids = {spelling: id for id, spelling in self.specials.items()}
         self.end_spellings = Spellings(self.ends)
         self.stripped_spellings = Spellings(self.stripped)
         self._known = self.stripped | frozenset(self.specials.values())
         self._initials = frozenset(spelling[0] for spelling in self._known)
-        self._finals = frozenset(spelling[-1] for spelling in self._known)
+        self._all_spelled = "\0".join(self._known)
 
     def inside(self, stop: str) -> set[str]:
         """The markers that are a part, but not the whole, of a caller's stop."""
@@ -31,8 +34,6 @@ class Markers:
             return set()
         return {marker for marker in self._known if marker in stop and marker != stop}
 
-    def ends_a_marker(self, stop: str) -> bool:
+    def within_a_marker(self, stop: str) -> bool:
         """Whether a backend that matches stops on raw tokens could see this one in a marker."""
-        return stop[-1] in self._finals and any(
-            marker != stop and marker.endswith(stop) for marker in self._known
-        )
+        return stop not in self._known and stop in self._all_spelled

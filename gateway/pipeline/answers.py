@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from time import monotonic
 
-from gateway import grammar, telemetry
+from gateway import telemetry
 from gateway.cache.entry import dump_entry, load_entry
 from gateway.cache.key import cache_key
 from gateway.cache.stores import Store
@@ -13,8 +13,9 @@ from gateway.core.errors import BackendFault, BrokenOff, GatewayError
 from gateway.core.events import Delta, Deltas
 from gateway.core.request import Json, Request
 from gateway.models.model import Model
+from gateway.output.contract import Contract
 from gateway.pipeline.calls import prepare_calls
-from gateway.pipeline.choices import first_substance, merged
+from gateway.pipeline.choices import merged, until_substance
 from gateway.pipeline.clean import cleaned
 from gateway.pipeline.flight import Flight
 from gateway.pipeline.job import Job, Origin, plan
@@ -33,21 +34,30 @@ class Pipeline:
         self, request: Request, origin: Origin, model: Model, report: Report
     ) -> Deltas:
         """Every choice's deltas. The report names the model before the first of them."""
+        fallback = model.fallback if origin.may_fall_back and _portable(request) else None
         started = False
         try:
             async with aclosing(await self._source(request, origin, model, report)) as deltas:
+                if fallback and not request.stream:  # it can start again up to the very end
+                    for delta in [delta async for delta in deltas]:
+                        yield delta
                 async for delta in deltas:
                     started = True
                     yield delta
             return
-        except BackendFault:
-            if started or not (model.fallback and origin.may_fall_back):
+        except BackendFault as error:
+            if started or not fallback:
                 raise
+            fault = error
         telemetry.retries(model.name, "fallback").inc()
-        origin = replace(origin, cache="bypass")
-        async with aclosing(await self._source(request, origin, model.fallback, report)) as deltas:
-            async for delta in deltas:
-                yield delta
+        origin, report.fell_back = replace(origin, cache="bypass"), True
+        try:
+            async with aclosing(await self._source(request, origin, fallback, report)) as deltas:
+                async for delta in deltas:
+                    yield delta
+        except GatewayError as error:
+            # A request that only the fallback refuses is not the caller's mistake.
+            raise (fault if error.status == 400 else error) from None
 
     async def _source(
         self, request: Request, origin: Origin, model: Model, report: Report
@@ -71,7 +81,7 @@ class Pipeline:
                 flight = self._flights.get(key)
             if flight and flight.open:
                 report.cache = "shared"
-                if flight.streamed and request.format and not request.stream:
+                if flight.streamed and (request.format or request.tools) and not request.stream:
                     return self._follow_stream(flight, job, key, report)
                 return flight.read()
         report.cache = "miss"
@@ -116,6 +126,12 @@ class Pipeline:
             yield delta
 
 
+def _portable(request: Request) -> bool:
+    """Token ids and adapters mean something else to another model."""
+    ids = isinstance(request.input, tuple) and any(isinstance(one, list) for one in request.input)
+    return not (ids or request.sampling.get("logit_bias") or request.adapter)
+
+
 def _plan(request: Request, origin: Origin, model: Model) -> tuple[Job, str | None]:
     """The job, and its cache key if it may be cached."""
     job = plan(request, origin, model)
@@ -131,10 +147,9 @@ async def _replay(choices: list[Delta]) -> Deltas:
         yield choice
 
 
-def _compile(job: Job) -> tuple[grammar.Check, Json]:
-    assert job.request.format
-    check = grammar.compile_check(job.request.format)
-    return check, job.profile.dialect.constraint(job.request.format)
+def _compile(job: Job) -> tuple[Contract, Json | None]:
+    contract = Contract(job.request.format, job.request.tools)
+    return contract, job.profile.dialect.constraint(contract.grammar) if contract.grammar else None
 
 
 async def produce(job: Job) -> Deltas:
@@ -142,23 +157,24 @@ async def produce(job: Job) -> Deltas:
     model, n = job.model, job.request.n
     await model.admission.enter(job.profile.name)
     try:
-        check, constraint = None, None
-        if job.request.format:
-            check, constraint = await asyncio.to_thread(_compile, job)
-        calls = await prepare_calls(job, constraint)
+        contract, constraint = None, None
+        if job.request.format or job.request.tools:
+            contract, constraint = await asyncio.to_thread(_compile, job)
+        calls = await prepare_calls(job)
 
         def choice(index: int) -> Deltas:
             call, deadline = calls[index // n], monotonic() + model.options.total_timeout
-            if check:
-                return verified(job, call, index, deadline, check)
+            if contract:
+                return verified(job, call, index, deadline, contract, constraint)
             if index % n:
                 call = replace(call, sampling=job.sampling.branch(index % n, 0))
             return cleaned(job, call, index, deadline)
 
         count = job.request.choices
         source = choice(0) if count == 1 else merged(choice, count, model.options.parallel_choices)
-        async with aclosing(source):
-            for delta in await first_substance(source, model.options.on_empty == "allow"):
+        opening = until_substance(source, allow_empty=model.options.on_empty == "allow")
+        async with aclosing(source), aclosing(opening):
+            async for delta in opening:
                 yield delta
             async for delta in source:
                 yield delta

@@ -4,16 +4,19 @@ import asyncio
 from functools import partial
 
 from gateway.core.errors import invalid, prompt_too_long
-from gateway.core.request import Call, Chat, Json, Prompt, RawPrompt
+from gateway.core.request import Call, Chat, Prompt, RawPrompt
 from gateway.models.prompt import Encoder
 from gateway.pipeline.failover import consult, count_by_generating
 from gateway.pipeline.job import Job
 
 
-async def prepare_calls(job: Job, constraint: Json | None) -> list[Call]:
+async def prepare_calls(job: Job) -> list[Call]:
     request, profile = job.request, job.profile
     encoder = Encoder(profile, partial(consult, job.model))
-    wanted = dict.fromkeys((*request.stops, *profile.extra_ends))
+    ids = profile.markers.special_ids if profile.dialect.can.stop_ids else {}
+    endings = dict.fromkeys((*request.stops, *profile.extra_ends))
+    stop_ids = tuple(ids[stop] for stop in endings if stop in ids)
+    wanted = [stop for stop in endings if stop not in ids]
     stops = tuple(stop for stop in wanted if _can_give(job, stop))[: profile.dialect.can.stops]
     prefill = request.prefill != "no"
     # A stop that the backend is not given can only save time if the gateway sees it arrive.
@@ -28,15 +31,22 @@ async def prepare_calls(job: Job, constraint: Json | None) -> list[Call]:
         calls.append(
             Call(
                 *(prompt, job.sampling, limit, stream, stops),
-                *(constraint, top, prefill, request.adapter),
+                *(None, top, prefill, request.adapter, stop_ids),
             )
         )
     return calls
 
 
 def _can_give(job: Job, stop: str) -> bool:
-    profile = job.profile
-    return len(stop) <= profile.dialect.can.stop_length and not profile.markers.ends_a_marker(stop)
+    can, markers = job.profile.dialect.can, job.profile.markers
+    if can.stop_ids and markers.inside(stop):  # its text has no special tokens to match
+        return False
+    profile, request = job.profile, job.request
+    # A backend would also stop inside a thought or a call, where the caller's stops do not apply.
+    parsed = isinstance(request.input, Chat) and (profile.thinks or request.tools)
+    if parsed and stop not in profile.extra_ends:
+        return False
+    return len(stop) <= can.stop_length and not markers.within_a_marker(stop)
 
 
 async def _prompt(job: Job, encoder: Encoder, source: RawPrompt) -> Prompt:

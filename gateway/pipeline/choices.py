@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 
 from gateway.core.errors import GatewayError
-from gateway.core.events import Delta, Deltas
+from gateway.core.events import Delta, Deltas, fold
 
 
 async def merged(choice: Callable[[int], Deltas], count: int, at_once: int) -> Deltas:
@@ -36,20 +36,29 @@ async def merged(choice: Callable[[int], Deltas], count: int, at_once: int) -> D
         await asyncio.wait(workers)
 
 
-async def first_substance(deltas: Deltas, allow_empty: bool) -> list[Delta]:
-    """Read up to the first delta that makes an answer, so that an early failure is a status."""
-    held = []
+async def until_substance(deltas: Deltas, allow_empty: bool) -> Deltas:
+    """Read up to the first delta that makes an answer. Until then only thoughts are passed on.
+
+    That keeps a stream's status open, so that an early failure is a real 4xx or 5xx.
+    """
+    held: list[Delta] = []
     async for delta in deltas:
         held.append(delta)
-        if delta.text or (delta.finish and not delta.finish.empty):
-            return held
-    if not allow_empty:
-        raise GatewayError(
-            "empty_output",
-            "The model ended its answer without any text. Change the prompt, raise the "
-            "temperature or the token limit, or set on_empty: allow for this model.",
-        )
+        if delta.text or delta.calls or (delta.finish and not delta.finish.empty):
+            break
+        if delta.reasoning and not delta.finish:
+            own = [one for one in held if one.index == delta.index]
+            held = [one for one in held if one.index != delta.index]
+            yield fold(own)[0]
+    else:
+        if not allow_empty:
+            raise GatewayError(
+                "empty_output",
+                "The model ended its answer without any text. Change the prompt, raise the "
+                "temperature or the token limit, or set on_empty: allow for this model.",
+            )
+        for delta in held:
+            if delta.finish:
+                delta.finish.cacheable = False
     for delta in held:
-        if delta.finish:
-            delta.finish.cacheable = False
-    return held
+        yield delta

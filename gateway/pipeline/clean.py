@@ -1,16 +1,20 @@
 """Reads one choice's raw steps, and yields its clean deltas."""
 
+from asyncio import CancelledError
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from gateway import telemetry
-from gateway.core.events import Delta, Deltas, Finish, Step, Steps, Token
-from gateway.core.request import Call
+from gateway.core.events import LOGPROB_FLOOR, Delta, Deltas, Finish, Step, Steps, Token
+from gateway.core.request import Call, Chat
 from gateway.models.prompt import Encoder
 from gateway.models.vocabulary import Vocabulary
 from gateway.output.cleaner import Cleaner
+from gateway.output.splitter import Splitter
+from gateway.parsing import Parser
 from gateway.pipeline.failover import consult, count_by_generating, generate
 from gateway.pipeline.job import Job
 from gateway.pipeline.scoring import scored_prompt
@@ -18,10 +22,13 @@ from gateway.pipeline.scoring import scored_prompt
 
 async def cleaned(job: Job, call: Call, index: int, deadline: float) -> Deltas:
     request, profile = job.request, job.profile
-    cleaner = Cleaner(profile.markers, request.stops, call.max_tokens, request.logprobs is not None)
+    splitter = _splitter(job, call)
+    markers = profile.chat_markers if splitter else profile.markers
+    keep_tokens = request.logprobs is not None
+    cleaner = Cleaner(markers, request.stops, call.max_tokens, keep_tokens, splitter)
     prompt_tokens = call.prompt.tokens
     delta = Delta(index, echo=await _echo(job, index) if request.echo else "")
-    unscored = call.prefill
+    unscored, abandoned = call.prefill, False
     try:
         async with aclosing(_steps(job, call, index, deadline)) as steps:
             async for step in steps:
@@ -30,26 +37,51 @@ async def cleaned(job: Job, call: Call, index: int, deadline: float) -> Deltas:
                 if request.logprobs is not None:
                     delta.tokens = cleaner.take_tokens()
                     _describe(delta.tokens, request.logprobs, profile.tokenizing.vocabulary)
+                if splitter and splitter.has_news:
+                    delta.reasoning, delta.calls = splitter.take()
                 if unscored:
                     delta.prefill, unscored = scored_prompt(job, call, index, step.prefill), False
                 if cleaner.cause:
                     break  # which closes the connection if the backend is still writing
-                if delta.text or delta.tokens:
+                if delta.text or delta.tokens or delta.reasoning or delta.calls:
                     yield delta
                     delta = Delta(index)
         if prompt_tokens is None:
             prompt_tokens = await count_by_generating(job, call.prompt)
+    except CancelledError:
+        abandoned = True  # the backend has read the prompt, even if no token has come
+        raise
     finally:
-        if job.origin.charge and (cleaner.count or cleaner.cause):  # abandoned answers count too
+        if job.origin.charge and (cleaner.count or cleaner.cause or abandoned):
             job.origin.charge(cleaner.count + (0 if index % request.n else prompt_tokens or 0))
     assert cleaner.cause
     empty = cleaner.empty and request.prefill != "required"
     delta.finish = Finish(cleaner.cause, prompt_tokens, cleaner.count, step.seed, empty)
+    if splitter:
+        delta.finish.reasoning_tokens = cleaner.thought_count if splitter.reasoned else 0
+        delta.finish.calls, delta.finish.problem = splitter.calls, cleaner.problem
     if cleaner.trimmed:
         telemetry.repairs(profile.name, "stop_trimmed").inc()
     if cleaner.stripped:
         telemetry.repairs(profile.name, "special_token_stripped").inc()
     yield delta
+
+
+def _splitter(job: Job, call: Call) -> Splitter | None:
+    request, tooling = job.request, job.profile.tooling
+    if not (tooling and isinstance(request.input, Chat)):
+        return None
+    tools, prompt = request.tools, str(job.prompts[0])
+    constraint: Literal["json", "text", "call"] | None = None
+    if tools and tools.required:
+        constraint = "call"
+    elif request.format and call.constraint:
+        constraint = "json" if request.format.regex is None else "text"
+    elif not (tools or tooling.known or job.profile.thinks):
+        constraint = "json"  # a thought may still come first; after it, markers are real text
+    if tools is None:
+        return Splitter(Parser(tooling.family, (), prompt, constraint), parallel=True)
+    return Splitter(Parser(tooling.call_family, tools.allowed, prompt, constraint), tools.parallel)
 
 
 def _steps(job: Job, call: Call, index: int, deadline: float) -> Steps:
@@ -75,10 +107,12 @@ async def _echo(job: Job, index: int) -> str:
 def _describe(tokens: Sequence[Token], alternatives: int, vocabulary: Vocabulary | None) -> None:
     """Give parts of a character their true bytes, and no token more alternatives than asked."""
     for token in tokens:
-        token.top = [one for one in token.top if one.logprob is not None][:alternatives]
-        if vocabulary and token.id is None and len(ids := vocabulary.encode(token.text)) == 1:
-            token.id = ids[0]
+        token.top = token.top[:alternatives]
         for one in (token, *token.top):
+            if one.logprob is None:  # beside a finite logprob, a null is minus infinity
+                one.logprob = LOGPROB_FLOOR
+            if vocabulary and one.id is None and len(ids := vocabulary.encode(one.text)) == 1:
+                one.id = ids[0]
             whole = one.text.isascii() and one.text
             if vocabulary and one.id is not None and one.utf8 is None and not whole:
                 spelled = vocabulary.bytes_of(one.id)

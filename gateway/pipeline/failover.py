@@ -3,7 +3,7 @@
 import asyncio
 import random
 from array import array
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -16,9 +16,10 @@ from gateway.core.events import Step, Steps, Token
 from gateway.core.request import Call, Prompt, Sampling
 from gateway.dialects.base import Dialect, Fetch
 from gateway.models.model import Model
+from gateway.models.profile import Profile
 from gateway.models.prompt import Encoder
 from gateway.pipeline.job import Job
-from gateway.upstream.replica import Replica
+from gateway.upstream.replica import Replica, identify
 
 T = TypeVar("T")
 
@@ -29,24 +30,36 @@ _LONGEST_WAIT = 2.0  # a longer Retry-After is the caller's to honour
 class Attempts:
     """Chooses the replica for each attempt at one call, and decides when to give up."""
 
-    def __init__(self, model: Model, affinity: bytes, deadline: float) -> None:
+    def __init__(
+        self,
+        model: Model,
+        profile: Profile,
+        affinity: bytes,
+        deadline: float,
+        tried: Sequence[Replica] = (),
+    ) -> None:
         self._model = model
-        self._affinity = affinity
+        self._pick = partial(model.pool.pick, identify(profile.dialect), affinity)
         self._deadline = deadline
-        self._tried: list[Replica] = []
+        self._tried = list(tried)
         self._spent = 0
-        self.replica = model.pool.pick(affinity)
+        self.replica = self._pick(tried)
         model.retry_budget.earn()
+
+    def blame(self, fault: BackendFault, midway: bool) -> None:
+        # An answer that outlasts its deadline may only be long, or slowly read.
+        if not (midway and monotonic() >= self._deadline):
+            self.replica.note(fault)
 
     async def retry(self, fault: BackendFault, midway: bool = False) -> bool:
         """Count the fault against its replica. True if `replica` is now the one to try."""
         model, failed = self._model, self.replica
-        failed.note(fault)
+        self.blame(fault, midway)
         self._tried.append(failed)
         allowed = max(1, model.options.retries) if midway else model.options.retries
         if not allowed or monotonic() >= self._deadline:
             return False
-        self.replica = model.pool.pick(self._affinity, self._tried)
+        self.replica = self._pick(self._tried)
         fresh = self.replica.problem is None and self.replica not in self._tried
         # A request that reached no replica cannot be what broke it, so it may try them all.
         self._spent += not (fresh and isinstance(fault, Unreachable))
@@ -92,7 +105,7 @@ class Transcript:
 
 async def generate(job: Job, call: Call, affinity: bytes, deadline: float) -> Steps:
     """The steps of one whole answer, from however many backend calls it takes."""
-    attempts = Attempts(job.model, affinity, deadline)
+    attempts = Attempts(job.model, job.profile, affinity, deadline, job.broke_off)
     transcript = Transcript()
     current: Call | None = call
     while current is not None:
@@ -102,6 +115,10 @@ async def generate(job: Job, call: Call, affinity: bytes, deadline: float) -> St
                 async for step in steps:
                     if current is not call:
                         step.prompt_tokens = None  # it counts the answer so far as prompt
+                    # The stop may have been inside a thought. If so, the reader will ask for more.
+                    doubtful = step.end == "stop" and current.stops and not call.constraint
+                    if doubtful:
+                        step.end = None
                     if call.stream or not step.end:
                         transcript.add(step)
                     if step.end:
@@ -109,6 +126,12 @@ async def generate(job: Job, call: Call, affinity: bytes, deadline: float) -> St
                     yield step
                     if step.end:
                         return
+                    if doubtful:
+                        if not any(stop.encode() in transcript.text for stop in call.stops):
+                            yield Step([], "stop")
+                            return
+                        call = replace(call, stops=(), stream=True)
+                        break
         except BackendFault as error:
             fault = error
         except GeneratorExit:  # the gateway ended the answer itself
@@ -121,7 +144,8 @@ async def generate(job: Job, call: Call, affinity: bytes, deadline: float) -> St
         elif call.constraint or (fault and not job.model.options.failover):
             # A grammar cannot be resumed: the next call would start it from the beginning.
             if fault:
-                replica.note(fault)
+                attempts.blame(fault, midway=True)
+                job.broke_off += (replica,)
             raise _broken_off(fault or backend_error("stopped before the token limit"))
         elif fault and not await attempts.retry(fault, midway=True):
             raise _broken_off(fault)
@@ -156,7 +180,8 @@ async def _continuation(
 
 async def consult(model: Model, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T:
     """A side call, such as tokenizing, with the same retries as a generation."""
-    attempts = Attempts(model, random.randbytes(4), monotonic() + model.options.total_timeout)
+    deadline = monotonic() + model.options.total_timeout
+    attempts = Attempts(model, model.ready(), random.randbytes(4), deadline)
     while True:
         try:
             return await attempts.replica.consult(question)

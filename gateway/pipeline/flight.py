@@ -4,19 +4,25 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from copy import copy
+from itertools import pairwise
 
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas, fold
 
 _FOLD_EVERY = 32  # deltas; folded, an answer takes a fraction of the memory
 _TOKEN_BYTES = 150
+_LEFT_BEHIND = (
+    "This stream fell too far behind an identical request whose answer it shared. "
+    "Read it faster, or send x-use-cache: 0."
+)
 
 
 class Reader:
-    __slots__ = ("position", "waiter")
+    __slots__ = ("dropped", "position", "waiter")
 
     def __init__(self) -> None:
         self.position = 0
+        self.dropped = False
         self.waiter: asyncio.Future[None] | None = None
 
 
@@ -24,13 +30,13 @@ class Flight:
     """Runs at its fastest reader's pace, and is cancelled when its last reader leaves.
 
     Once it holds `max_bytes`, it takes no new reader, is not stored, and keeps only what its
-    slowest reader has yet to read.
+    readers have yet to read. One that falls that far behind is dropped, so as not to hold the rest.
     """
 
     def __init__(self, streamed: bool, max_bytes: int) -> None:
         self.streamed = streamed
         self.open = True
-        self._room = max_bytes
+        self._room = self._max_bytes = max_bytes
         self._log: list[Delta] = []
         self._fold_at = _FOLD_EVERY
         self._readers: list[Reader] = []
@@ -50,6 +56,8 @@ class Flight:
         self._readers.append(reader)
         try:
             while True:
+                if reader.dropped:
+                    raise GatewayError("overloaded", _LEFT_BEHIND, retry_after=1)
                 if reader.position < len(self._log):
                     reader.position += 1
                     yield self._log[reader.position - 1]
@@ -64,7 +72,8 @@ class Flight:
                     _wake(self._demand)
                     await reader.waiter
         finally:
-            self._readers.remove(reader)
+            if not reader.dropped:
+                self._readers.remove(reader)
             _wake(self._demand)
             if not (self._readers or self._ended):
                 self.open = False
@@ -77,15 +86,13 @@ class Flight:
                     if len(self._log) >= self._fold_at or self._room < 0:
                         await self._make_room()
                     self._log.append(delta)
-                    self._room -= len(delta.text) + len(delta.echo)
-                    for token in (*delta.tokens, *delta.prefill):
-                        self._room -= _TOKEN_BYTES * (1 + len(token.top))
+                    self._room -= _size(delta)
                     self._wake_readers()
         except Exception as error:  # raised again by each reader
             self._error = error
         self._ended = True
         self._wake_readers()
-        if self._error is None and self._room >= 0:
+        if self._error is None and self.open and self._room >= 0:
             choices = fold(self._log)
             if all(choice.finish and choice.finish.cacheable for choice in choices):
                 await store(choices)
@@ -98,19 +105,43 @@ class Flight:
                 reader.waiter = None
 
     async def _make_room(self) -> None:
-        """Wait for the readers to catch up, then fold or drop what all of them have read."""
+        """Wait for the fastest reader, then shrink the log."""
         self.open = self.open and self._room >= 0
-        enough = any if self.open else all
-        while not enough(reader.position == len(self._log) for reader in self._readers):
+        while not any(reader.position == len(self._log) for reader in self._readers):
             self._demand = asyncio.get_running_loop().create_future()
             await self._demand
         self._demand = None
-        read = min((reader.position for reader in self._readers), default=0)
-        kept = fold(self._log[:read]) if self.open else []
-        self._log[:read] = kept
-        for reader in self._readers:
-            reader.position -= read - len(kept)
+        self._fold()
+        while not self.open:
+            self._room = self._max_bytes - sum(map(_size, self._log))
+            if self._room >= 0:
+                break
+            slowest = min(self._readers, key=lambda reader: reader.position)
+            slowest.dropped = True
+            self._readers.remove(slowest)
+            self._fold()
         self._fold_at = len(self._log) + _FOLD_EVERY
+
+    def _fold(self) -> None:
+        """Fold what lies between readers. What all have read is kept only for those yet to come."""
+        places = {reader.position for reader in self._readers} | ({0} if self.open else set())
+        log: list[Delta] = []
+        moved = {min(places): 0}
+        for start, end in pairwise(sorted(places)):
+            log += fold(self._log[start:end])
+            moved[end] = len(log)
+        self._log = log
+        for reader in self._readers:
+            reader.position = moved[reader.position]
+
+
+def _size(delta: Delta) -> int:
+    size = len(delta.text) + len(delta.echo) + len(delta.reasoning)
+    for call in delta.calls:
+        size += len(call.arguments)
+    for token in (*delta.tokens, *delta.prefill):
+        size += _TOKEN_BYTES * (1 + len(token.top))
+    return size
 
 
 def _wake(waiter: asyncio.Future[None] | None) -> None:

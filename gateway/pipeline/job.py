@@ -10,6 +10,7 @@ from gateway.dialects.base import Capabilities
 from gateway.models.model import Model
 from gateway.models.profile import Profile
 from gateway.models.prompt import render
+from gateway.upstream.replica import Replica
 
 CacheMode = Literal["use", "refresh", "bypass"]
 
@@ -39,6 +40,7 @@ class Job:
     sampling: Sampling
     ignored: tuple[str, ...]
     first_attempt: int = 0  # 1 when a shared stream has used up the first try at the format
+    broke_off: tuple[Replica, ...] = ()  # an answer that starts again avoids these
 
     def affinity(self, index: int) -> bytes:
         """The same for every turn of a conversation, and different between conversations."""
@@ -76,7 +78,13 @@ def plan(request: Request, origin: Origin, model: Model) -> Job:
         turn = {"role": "user", "content": request.payload["inputs"]}
         request = replace(request, input=Chat([turn]))
     chat = request.input
-    prompts = (render(profile, chat),) if isinstance(chat, Chat) else chat
+    if isinstance(chat, Chat) and request.reasoning_effort:
+        effort = request.reasoning_effort
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if not any(profile.template and name in profile.template.source for name in variables):
+            ignored.append("reasoning_effort")
+        chat = replace(chat, variables=variables | chat.variables)
+    prompts = (render(profile, chat, request.tools),) if isinstance(chat, Chat) else chat
     return Job(request, origin, model, profile, prompts, sampling, tuple(ignored))
 
 
@@ -95,6 +103,8 @@ def _refuse_unsupported(request: Request, can: Capabilities, engine: str) -> Non
                 f"{backend} cannot enforce {kind}. Leave out {format.param}, or use a newer or "
                 "another backend.",
             )
+    if request.tools and request.tools.required and not can.json_schema:
+        raise unsupported("tool_choice", f'{backend} cannot force a call. Use "auto".')
     if request.prefill == "required" and not can.prompt_logprobs:
         raise unsupported(
             "echo" if request.echo else "decoder_input_details",

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from gateway.core.errors import unsupported
+from gateway.core.errors import nan_output, unsupported
 from gateway.core.events import Token
 from gateway.core.request import Call
-from gateway.output.cleaner import nan_output
 from gateway.pipeline.job import Job
 
 
@@ -38,6 +37,9 @@ def scored_prompt(job: Job, call: Call, index: int, prefill: Sequence[Token]) ->
         prefill = prefill[1:]  # the caller did not write this BOS
     for token in prefill:
         token.top = [one for one in token.top if one.logprob is not None][: request.logprobs]
+    if prefill and tokenizing.vocabulary and not prefill[0].text and prefill[0].id is not None:
+        spelled = tokenizing.vocabulary.bytes_of(prefill[0].id)  # vLLM leaves this token out
+        prefill[0].text = (spelled or b"").decode(errors="ignore")
     if prefill:
         prefill[0].logprob, prefill[0].top = None, ()
     return prefill

@@ -1,4 +1,4 @@
-"""Checks a finished choice against its format, and tries again while nothing has been sent."""
+"""Checks a finished choice against its contract, and tries again while nothing has been sent."""
 
 import asyncio
 from contextlib import aclosing
@@ -7,67 +7,75 @@ from dataclasses import replace
 from gateway import telemetry
 from gateway.core.errors import BrokenOff, GatewayError
 from gateway.core.events import Delta, Deltas, fold
-from gateway.core.request import Call
-from gateway.grammar import Check
+from gateway.core.request import Call, Json
+from gateway.output.contract import Breach, Contract
 from gateway.pipeline.clean import cleaned
 from gateway.pipeline.job import Job
 
 ATTEMPTS = 3
 _INLINE_CHARACTERS = 2048
+_FOLD_EVERY = 64
+_ADVICE = {
+    "length": "Raise the token limit, or use a format that has to end.",
+    "stop": "A stop sequence cut it; remove that stop.",
+    "eos": "Ask for it in the prompt too, or simplify it.",
+}
 
 
-async def verified(job: Job, call: Call, index: int, deadline: float, check: Check) -> Deltas:
+async def verified(
+    job: Job, call: Call, index: int, deadline: float, contract: Contract, constraint: Json | None
+) -> Deltas:
     attempt, restarts = job.first_attempt, job.model.options.retries
+    free = contract.open_first  # without the grammar, so that the model can still call a tool
     while True:
         sampling = job.sampling.branch(index % job.request.n, attempt)
-        parts: list[Delta] = []
-        sent = 0
+        this_call = replace(call, sampling=sampling, constraint=None if free else constraint)
+        sent: list[Delta] = []
+        unsent: list[Delta] = []
         try:
-            choice = cleaned(job, replace(call, sampling=sampling), index, deadline)
-            async with aclosing(choice) as deltas:
+            async with aclosing(cleaned(job, this_call, index, deadline)) as deltas:
                 async for delta in deltas:
-                    parts.append(delta)
-                    if job.request.stream and delta.text and not delta.finish:
-                        yield fold(parts[sent:])[0]
-                        sent = len(parts)
+                    unsent.append(delta)
+                    news = delta.calls or (not free and (delta.text or delta.reasoning))
+                    if job.request.stream and news and not delta.finish:
+                        sent = fold(sent) if len(sent) > _FOLD_EVERY else sent
+                        sent.append(_outgoing(unsent, calls_only=free))
+                        unsent = []
+                        yield sent[-1]
         except BrokenOff:
             # A grammar cannot be continued, but an answer that nobody has seen can start again.
-            if sent or not restarts:
+            if sent or not restarts or not this_call.constraint:
                 raise
             restarts -= 1
             continue
-        problem = await _judge(fold(parts)[0], check)
-        if problem is None:
-            yield fold(parts[sent:])[0]
+        (answer,) = fold(sent + unsent)
+        breach = await _judge(answer, contract)
+        if breach is None:
+            yield _outgoing(unsent, calls_only=free and bool(answer.calls))
             return
-        attempt += 1
-        if sent or job.sampling.greedy or attempt >= ATTEMPTS:
-            raise _violation(job, parts[-1], problem)
+        if free and not answer.calls:
+            free = False
+        else:
+            attempt += 1
+            if sent or job.sampling.greedy or attempt >= ATTEMPTS:
+                raise _violation(answer, breach)
         telemetry.repairs(job.profile.name, "format_retried").inc()
 
 
-async def _judge(answer: Delta, check: Check) -> str | None:
+def _outgoing(deltas: list[Delta], calls_only: bool) -> Delta:
+    """Under a format, text beside a call is dropped: clients would parse it as the format."""
+    (delta,) = fold(deltas)
+    return replace(delta, text="", tokens=()) if calls_only else delta
+
+
+async def _judge(answer: Delta, contract: Contract) -> Breach | None:
+    if len(answer.text) + sum(len(call.arguments) for call in answer.calls) > _INLINE_CHARACTERS:
+        return await asyncio.to_thread(contract.judge, answer)
+    return contract.judge(answer)
+
+
+def _violation(answer: Delta, breach: Breach) -> GatewayError:
     assert answer.finish
-    if len(answer.text) > _INLINE_CHARACTERS:
-        return await asyncio.to_thread(_problem, answer, check)
-    return _problem(answer, check)
-
-
-def _problem(answer: Delta, check: Check) -> str | None:
-    assert answer.finish
-    cut = answer.finish.cause == "length"
-    if cut and not check.complete(answer.text):
-        answer.finish.cacheable = False  # at best the beginning of a valid answer
-    return check.problem(answer.text, cut)
-
-
-def _violation(job: Job, last: Delta, problem: str) -> GatewayError:
-    assert job.request.format and last.finish
-    advice = {
-        "length": "Raise the token limit, or use a format that has to end.",
-        "stop": "A stop sequence cut it; remove that stop.",
-        "eos": "Ask for the format in the prompt too, or simplify it.",
-    }[last.finish.cause]
-    param = job.request.format.param
-    message = f"The answer does not fit {param}: {problem.rstrip('.')}. {advice}"
-    return GatewayError("format_violation", message, param)
+    advice = _ADVICE[answer.finish.cause]
+    message = f"The answer does not fit {breach.param}: {breach.problem.rstrip('.')}. {advice}"
+    return GatewayError("format_violation", message, breach.param)

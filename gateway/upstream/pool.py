@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault
-from gateway.upstream.replica import Replica
+from gateway.upstream.replica import Identity, Replica
 from gateway.upstream.routing import choose
 
 log = logging.getLogger("gateway")
@@ -21,16 +21,19 @@ _FIRST_CONTACT_INTERVAL = 0.25
 class Pool:
     def __init__(self, options: ModelOptions) -> None:
         self.replicas: list[Replica] = []
-        self.identity: object = None  # only replicas that serve this model get requests
+        self.identity: Identity | None = None  # only replicas that serve this model get requests
         self._options = options
         self._strangers: set[Replica] = set()
 
     def serving(self) -> list[Replica]:
         return [r for r in self.replicas if r.dialect and r.identity == self.identity]
 
-    def pick(self, affinity: bytes, tried: Sequence[Replica] = ()) -> Replica:
-        """An available replica that has not been tried, or else the next best thing."""
-        serving = self.serving()
+    def pick(self, identity: Identity, affinity: bytes, tried: Sequence[Replica] = ()) -> Replica:
+        """An available replica that has not been tried, or else the next best thing.
+
+        A request stays with the model that it was prepared for, even if the pool has moved on.
+        """
+        serving = [replica for replica in self.replicas if replica.identity == identity]
         if not serving:
             raise BackendFault("backend_unavailable", "The model has no backend. Try again.")
         if len(serving) > 1:
@@ -47,17 +50,22 @@ class Pool:
         return replica
 
     def leader(self) -> Replica | None:
-        """A healthy replica to learn the model from; of the current model while one is left."""
+        """The first healthy replica of the model that most replicas serve."""
         healthy = [replica for replica in self.replicas if replica.problem is None]
-        current = [replica for replica in healthy if replica.identity == self.identity]
-        strangers = set(healthy).difference(current) if current else set()
+        if not healthy:
+            return None
+        identities = [replica.identity for replica in self.replicas]
+        leader = max(
+            healthy, key=lambda r: (identities.count(r.identity), -identities.index(r.identity))
+        )
+        strangers = {replica for replica in healthy if replica.identity != leader.identity}
         for replica in strangers - self._strangers:
             log.warning(
                 "%s gets no requests: it serves %s, not %s",
-                *(replica.endpoint.url, replica.identity, self.identity),
+                *(replica.endpoint.url, replica.identity, leader.identity),
             )
         self._strangers = strangers
-        return next(iter(current or healthy), None)
+        return leader
 
     async def watch(self, checked: Callable[[], None]) -> None:
         """Run until cancelled, calling `checked` after every health check."""
@@ -72,14 +80,10 @@ class Pool:
         self.replicas.append(replica)
         try:
             while True:
-                waiting = {call: call.received for call in replica.endpoint.active}
+                replica.endpoint.heard = False
                 fault = await replica.check()
-                if fault and any(other.available for other in self.serving()):
-                    # An unstreamed call has no other sign that its replica froze or vanished.
-                    for call, received in waiting.items():
-                        silent = call in replica.endpoint.active and call.received == received
-                        if silent and fault.code == "backend_timeout":
-                            call.fail(fault)
+                if fault and self._should_abandon(replica, fault):
+                    replica.endpoint.fail_calls(fault)
                 checked()
                 interval = self._options.health_interval
                 await asyncio.sleep(
@@ -89,6 +93,11 @@ class Pool:
             self.replicas.remove(replica)
             replica.endpoint.close()
             checked()
+
+    def _should_abandon(self, replica: Replica, fault: BackendFault) -> bool:
+        """A busy replica may miss a check too, but a frozen one also sends nothing on any call."""
+        frozen = fault.code == "backend_timeout" and not replica.endpoint.heard
+        return frozen and bool(self._options.fallback or any(r.available for r in self.serving()))
 
     async def _follow(
         self, url: str, tasks: asyncio.TaskGroup, checked: Callable[[], None]
@@ -100,7 +109,7 @@ class Pool:
         while True:
             try:
                 addresses = await resolve(name)
-            except OSError as error:  # the last answer stands
+            except (OSError, UnicodeError) as error:  # the last answer stands
                 if not failing:
                     log.warning("Cannot resolve %s: %s", name, error)
                 failing = True
@@ -108,7 +117,7 @@ class Pool:
                 failing = False
                 for address in tended.keys() - addresses:
                     tended.pop(address).cancel()
-                for address in addresses - tended.keys():
+                for address in sorted(addresses - tended.keys()):
                     replica = Replica(url, self._options, address)
                     tended[address] = tasks.create_task(self._tend(replica, checked))
             await asyncio.sleep(self._options.health_interval)

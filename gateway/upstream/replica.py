@@ -12,13 +12,14 @@ from gateway.core.errors import BackendFault, GatewayError, Unreachable, backend
 from gateway.core.events import Step, Steps
 from gateway.core.request import Call, Json
 from gateway.dialects import DIALECTS
-from gateway.dialects.base import Decoder, Dialect, Fetch, status_error
+from gateway.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
 from gateway.dialects.framing import Framer, parse_json
 from gateway.upstream.breaker import Breaker
 from gateway.upstream.transport import Connection, Endpoint
 
 log = logging.getLogger("gateway")
 T = TypeVar("T")
+Identity = tuple[str, str, str | None]
 
 # What reading a reply of the wrong shape raises.
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
@@ -28,10 +29,17 @@ def malformed(error: Exception) -> BackendFault:
     return backend_error("sent a reply that the gateway cannot read", type(error).__name__)
 
 
+def identify(dialect: Dialect) -> Identity:
+    """Replicas of one model agree on this."""
+    return dialect.name, dialect.facts.model_id, dialect.facts.revision
+
+
 class Replica:
     def __init__(self, url: str, options: ModelOptions, address: str | None = None) -> None:
         self.endpoint = Endpoint(url, options.backend_token, options.connect_timeout, address)
         self.dialect: Dialect | None = None
+        self.identity: Identity | None = None  # as of the last check that it passed
+        self.checked = False
         self.problem: str | None = "not checked yet"  # None while it passes its checks
         self.breaker = Breaker()
         self.load = 0
@@ -41,18 +49,12 @@ class Replica:
     def available(self) -> bool:
         return self.problem is None and self.breaker.closed
 
-    @property
-    def identity(self) -> tuple[str, str, str | None] | None:
-        """Replicas of one model agree on this."""
-        if self.dialect is None:
-            return None
-        return self.dialect.name, self.dialect.facts.model_id, self.dialect.facts.revision
-
     async def check(self) -> BackendFault | None:
         """Ask the server what it is. That proves it alive, and shows a change of model."""
         fault = None
         try:
             self.dialect = await self._detect()
+            self.identity = identify(self.dialect)
         except BackendFault as error:
             fault = error
         except MALFORMED as error:
@@ -60,17 +62,21 @@ class Replica:
         problem = fault and f"{fault.message} {fault.detail}".strip()
         if problem and problem != self.problem:
             log.warning("Waiting for %s: %s", self.endpoint.url, problem)
-        elif not problem and self.problem and self.problem != "not checked yet":
+        elif not problem and self.problem and self.checked:
             log.info("%s is up", self.endpoint.url)
-        self.problem = problem or None
+        self.problem, self.checked = problem or None, True
         return fault
 
     async def _detect(self) -> Dialect:
         named = self._options.dialect
         candidates = [DIALECTS[named]] if named else list(DIALECTS.values())
         candidates.sort(key=lambda candidate: not isinstance(self.dialect, candidate))
+        options = self._options
         for candidate in candidates:
-            if dialect := await candidate.detect(self.ask, self._options.backend_model):
+            same = isinstance(self.dialect, candidate) and self.problem is None
+            known = self.dialect.facts if self.dialect and same else None
+            wanted = Wanted(options.backend_model, options.name, options.context_length, known)
+            if dialect := await candidate.detect(self.ask, wanted):
                 return dialect
         names = " or ".join(candidate.name for candidate in candidates)
         raise BackendFault("backend_unavailable", f"It does not answer like {names}.")
@@ -113,7 +119,7 @@ class Replica:
             if not call.stream:
                 step = decoder.whole(parse_json(await connection.read_all(due)), connection.headers)
                 if not (step.end or step.paused):
-                    raise backend_error("sent an unfinished answer")
+                    raise decoder.cut_off()
                 yield step
                 return
             framer = Framer()
@@ -129,7 +135,7 @@ class Replica:
                     if step.tokens:  # comments and pings do not count as progress
                         due = min(deadline, monotonic() + options.idle_timeout)
                 if not (chunk or finished):
-                    raise backend_error("ended its stream before the answer was complete")
+                    raise decoder.cut_off()
         except MALFORMED as error:
             raise malformed(error) from None
         finally:

@@ -17,7 +17,8 @@ def choose(replicas: Sequence[Replica], affinity: bytes) -> Replica:
         return replicas[0]
     mean = (sum(replica.load for replica in replicas) + 1) / len(replicas)
     cap = max(_LEAST_CAP, math.ceil(_LOAD_FACTOR * mean))
+    conversation = hashlib.sha256(affinity).digest()
     return max(
         (replica for replica in replicas if replica.load < cap),
-        key=lambda replica: hashlib.sha256(affinity + replica.endpoint.url.encode()).digest(),
+        key=lambda replica: hashlib.sha256(conversation + replica.endpoint.url.encode()).digest(),
     )

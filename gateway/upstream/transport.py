@@ -6,7 +6,10 @@ use httpx. Neither has cookies, redirects, proxies or a cap on connections.
 """
 
 import asyncio
+import socket
 import ssl
+from contextlib import suppress
+from copy import copy
 from functools import cache
 from time import monotonic
 from typing import cast
@@ -23,6 +26,8 @@ _MAX_HEAD_BYTES = 1024 * 1024
 _HIGH_WATER = 64 * 1024  # unread bytes at which the backend is made to wait
 _IDLE_SECONDS = 15
 _TAIL_SECONDS = 1  # for the end of a body whose last record has been read
+# A host that vanishes closes nothing, and an unstreamed call would wait out its whole deadline.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
 @cache
@@ -43,8 +48,9 @@ def _timed_out() -> BackendFault:
 class Connection(asyncio.Protocol):
     """One socket, and the reply that is arriving on it. Deadlines are `monotonic` times."""
 
-    def __init__(self, idle: dict["Connection", None]) -> None:
-        self._idle = idle
+    def __init__(self, endpoint: "Endpoint") -> None:
+        self._endpoint = endpoint
+        self._idle = endpoint.idle
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
@@ -66,7 +72,8 @@ class Connection(asyncio.Protocol):
         """Send a request, and wait for the head of the reply."""
         self._reset()
         self._in_use = True
-        self._socket.write(message)
+        if self._error is None:  # the server may have hung up already
+            self._socket.write(message)
         while not self.status:
             await self._wait(deadline)
 
@@ -150,9 +157,15 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
+        with suppress(OSError, AttributeError):  # not every system has these
+            raw = transport.get_extra_info("socket")
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEP_ALIVE.items():
+                raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def data_received(self, data: bytes) -> None:
         self.received += len(data)
+        self._endpoint.heard = True
         if self._complete or (not self.status and self.received - len(data) > _MAX_HEAD_BYTES):
             return self.fail(backend_error("broke the HTTP protocol"))
         try:
@@ -223,8 +236,9 @@ class Endpoint:
             "accept-encoding": "identity",
         } | ({"authorization": f"Bearer {token}"} if token else {})
         self._head = "".join(f"{k}: {v}\r\n" for k, v in self._headers.items()).encode()
-        self._idle: dict[Connection, None] = {}
-        self.active: set[Connection] = set()
+        self._active: set[Connection] = set()
+        self.idle: dict[Connection, None] = {}
+        self.heard = False  # set whenever a call receives anything
 
     async def post(self, path: str, body: bytes, headers: bytes, deadline: float) -> Connection:
         """Start a call, which the caller must `release`. `headers` are whole header lines."""
@@ -232,10 +246,10 @@ class Endpoint:
         message = b"POST %s HTTP/1.1\r\n%s%scontent-length: %d\r\n\r\n%s" % (
             (target, self._head, headers, len(body), body)
         )
-        reuse = bool(self._idle)
+        reuse = bool(self.idle)
         while True:
-            connection = self._idle.popitem()[0] if reuse else await self._connect(deadline)
-            self.active.add(connection)
+            connection = self.idle.popitem()[0] if reuse else await self._connect(deadline)
+            self._active.add(connection)
             try:
                 await connection.request(message, deadline)
             except BaseException as error:
@@ -249,14 +263,14 @@ class Endpoint:
                 return connection
 
     def release(self, connection: Connection, finished: bool) -> None:
-        self.active.discard(connection)
+        self._active.discard(connection)
         connection.release(finished)
 
     async def _connect(self, deadline: float) -> Connection:
         try:
             async with asyncio.timeout(min(self._connect_timeout, deadline - monotonic())):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(self._idle),
+                    lambda: Connection(self),
                     self._host,
                     self._port,
                     ssl=_tls() if self._secure else None,
@@ -292,6 +306,10 @@ class Endpoint:
             raise backend_error("closed the connection early", repr(error)) from None
         return reply.status_code, reply.content
 
+    def fail_calls(self, fault: BackendFault) -> None:
+        for connection in self._active:
+            connection.fail(copy(fault))
+
     def close(self) -> None:
-        for connection in list(self._idle):
+        for connection in list(self.idle):
             connection.fail(backend_error("was removed"))

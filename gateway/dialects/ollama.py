@@ -1,0 +1,216 @@
+"""Ollama 0.24, through /api/generate in raw mode."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from gateway import grammar
+from gateway.core.errors import (
+    BackendFault,
+    GatewayError,
+    backend_error,
+    nan_output,
+    prompt_too_long,
+)
+from gateway.core.events import Cause, Step, Token
+from gateway.core.request import Call, Format, Json
+from gateway.dialects.alignment import align
+from gateway.dialects.base import (
+    Capabilities,
+    Decoder,
+    Dialect,
+    Facts,
+    Fetch,
+    Wanted,
+    choose_model,
+    logprob,
+    looping,
+    parse_version,
+    refusal,
+    status_error,
+)
+
+# The server's own default depends on its memory, and no route tells it. This is the lowest.
+DEFAULT_CONTEXT = 4096
+
+_FIRST_WITH_LOGPROBS = (0, 12, 11)
+_CAUSES: dict[str, Cause] = {"stop": "eos", "length": "length"}  # it is given no stops
+_RANDOM_SEED = 2**32 - 1
+_CONTROL_TOKEN = 3  # GGUF's token type
+_MOST_REPEATS = 30  # after so many equal pieces it drops the answer, with no last record
+_HUB_NAME = re.compile(r"(?:hf|huggingface)\.co/([^/:]+/[^/:]+)")
+_STORED_CONTEXT = re.compile(r"^num_ctx +(\d+)$", re.MULTILINE)
+_OVERFLOW = re.compile(r"exceeds the (available )?context")
+# In mid-stream the runner's "failed to encode … NaN" is itself read as JSON, up to its "i".
+_NAN = re.compile(r"\bNaN\b|invalid character 'i' in literal false")
+_MISTAKE = re.compile(
+    r'invalid format|invalid JSON schema|option "\w+" must be|invalid image index|no input provided'
+    r"|unable to create sampling context|vocabulary required for format"
+)
+
+
+class Ollama(Dialect):
+    name = "ollama"
+
+    @classmethod
+    def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
+        # Its other two penalties count the prompt, and only the last 64 tokens.
+        hints = {"top_p", "top_k", "min_p", "seed"}
+        if version >= (0, 30, 0):  # until then, one of its two runners ignores these
+            hints |= {"typical_p", "repetition_penalty"}
+        return Capabilities(
+            hints=frozenset(hints),
+            marks_specials=False,
+            stops=0,  # it garbles logprobs at a stop, and does not say that one matched
+            top_logprobs=True,
+            json_schema=True,
+        )
+
+    @classmethod
+    async def detect(cls, fetch: Fetch, wanted: Wanted) -> Self | None:
+        about = await fetch("/api/version", None)  # SGLang imitates the other routes
+        if not (isinstance(about, dict) and "version" in about):
+            return None
+        tags = await fetch("/api/tags", None)
+        if not (isinstance(tags, dict) and "models" in tags):
+            return None
+        version = "unknown" if about["version"] == "0.0.0" else about["version"]  # from source
+        if parse_version(version) < _FIRST_WITH_LOGPROBS:
+            message = f"Ollama {version} cannot reveal NaN. Upgrade it to 0.12.11 or later."
+            raise BackendFault("backend_unavailable", message)
+        local = {_short(m["name"]): m for m in tags["models"] or () if not m.get("remote_host")}
+        named = replace(wanted, model=_short(wanted.model or ""), name=_short(wanted.name or ""))
+        name = choose_model(list(local), named, next(iter(local)) if len(local) == 1 else None)
+        digest, known = local[name]["digest"], wanted.known
+        if known and (known.model_id, known.revision) == (name, digest):
+            return cls(known)
+        shown = await fetch("/api/show", {"model": name, "verbose": True})
+        return cls(_described(Facts(name, version, digest), shown, wanted.context))
+
+    def encode(self, call: Call) -> tuple[str, Json]:
+        sampling = call.sampling
+        options: Json = {
+            "num_ctx": self.facts.context,
+            "num_predict": call.max_tokens or -1,
+            # Its defaults, and any stored with the model, are not OpenAI's.
+            "temperature": 0 if sampling.greedy else sampling.temperature,
+            "top_k": min(sampling.top_k, 2**31 - 1),
+            "top_p": sampling.top_p or 1.0,
+            "min_p": sampling.min_p,
+            "typical_p": sampling.typical_p,
+            "repeat_penalty": sampling.repetition_penalty,
+            "frequency_penalty": 0,
+            "presence_penalty": 0,
+            "seed": -1 if sampling.seed is None else sampling.seed % _RANDOM_SEED,
+            "stop": [],  # clears the model's own
+        }
+        body = {
+            "model": self.facts.model_id,
+            "prompt": call.prompt.text,
+            "raw": True,
+            "stream": call.stream,
+            "truncate": False,  # else a long prompt loses its middle in silence
+            "shift": False,  # and a long answer its context
+            "think": False,  # else thoughts are taken out of the text, even in raw mode
+            "logprobs": True,  # only logprobs reveal NaN
+            "top_logprobs": call.top_logprobs,
+            "options": options,
+        }
+        return "/api/generate", body | (call.constraint or {})
+
+    def constraint(self, format: Format) -> Json:
+        return {"format": grammar.backend_schema(format)}
+
+    def decoder(self, call: Call) -> Decoder:
+        return _Decoder(call, self)
+
+    def error(self, status: int, reply: Any) -> GatewayError:
+        message = str(reply.get("error") if isinstance(reply, dict) else reply)
+        if _OVERFLOW.search(message):
+            return prompt_too_long("too many", self.facts.context or "lower")
+        if status == 500 and _MISTAKE.search(message):
+            return refusal(message)
+        if status == 500 and _NAN.search(message):
+            return nan_output()
+        if status == 503 and "server busy" in message:
+            status = 429
+        return status_error(status, message)
+
+    async def special_tokens(self, fetch: Fetch) -> dict[int, str]:
+        return dict(self.facts.extra["specials"])
+
+
+def _short(name: str) -> str:
+    return name.removesuffix(":latest")
+
+
+def _described(facts: Facts, shown: Json, context: int | None) -> Facts:
+    """Its `template` is of no use: that is Go, and not always the model's own."""
+    info = shown.get("model_info") or {}
+    stored = _STORED_CONTEXT.search(shown.get("parameters") or "")
+    context = context or (int(stored[1]) if stored else DEFAULT_CONTEXT)
+    trained = info.get(f"{info.get('general.architecture')}.context_length")
+    tokens = dict(enumerate(info.get("tokenizer.ggml.tokens") or ()))
+    kinds = enumerate(info.get("tokenizer.ggml.token_type") or ())
+    eos_id = info.get("tokenizer.ggml.eos_token_id", -1)
+    hub = _HUB_NAME.match(facts.model_id)
+    return replace(
+        facts,
+        dtype=shown.get("details", {}).get("quantization_level"),
+        repository=hub[1] if hub else None,
+        context=min(context, trained or context),
+        bos=tokens.get(info.get("tokenizer.ggml.bos_token_id", -1)),
+        eos=tokens.get(eos_id),
+        adds_bos=info.get("tokenizer.ggml.add_bos_token"),
+        triggers=("[img-",) if "vision" in shown.get("capabilities", ()) else (),
+        extra={"specials": {id: tokens[id] for id, kind in kinds if kind == _CONTROL_TOKEN}},
+    )
+
+
+class _Decoder(Decoder):
+    def __init__(self, call: Call, dialect: Ollama) -> None:
+        super().__init__(call)
+        self._dialect = dialect
+        self._count = 0
+        self._last_piece = ""
+        self._repeats = 0
+
+    def event(self, event: Any) -> Step:
+        if "error" in event:
+            raise self._dialect.error(event.get("status", 500), event)
+        text = event["response"]
+        tokens = [_token(entry) for entry in event.get("logprobs") or ()]
+        tokens = align(tokens, text) if tokens or not text else [Token(text)]
+        self._count += len(tokens)
+        if event["done"]:
+            return self._last(tokens, event)
+        piece = text.strip()
+        self._repeats = self._repeats + 1 if piece == self._last_piece else 0
+        self._last_piece = piece
+        return Step(tokens)
+
+    def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:
+        step = self.event(reply)
+        if not step.end:  # nothing else makes it answer `done: false` here
+            raise looping()
+        return step
+
+    def cut_off(self) -> GatewayError:
+        return looping() if self._repeats >= _MOST_REPEATS else super().cut_off()
+
+    def _last(self, tokens: list[Token], reply: Json) -> Step:
+        cause = _CAUSES.get(reply["done_reason"])
+        if cause is None:
+            raise backend_error("gave up on the answer", "unknown done_reason")
+        # The end token has no entry, and nor has a character that the limit cut.
+        if (unseen := reply["eval_count"] - self._count) > 0:
+            eos = self._dialect.facts.eos or "" if cause == "eos" else ""
+            tokens.append(Token(eos, span=unseen, special=cause == "eos", shown=""))
+        return Step(tokens, cause, reply["prompt_eval_count"])
+
+
+def _token(entry: Json) -> Token:
+    """Its `bytes` are of no use: for part of a character they spell U+FFFD."""
+    top = [_token(one) for one in entry.get("top_logprobs") or ()]
+    return Token(entry["token"], None, logprob(entry["logprob"]), top=top)
