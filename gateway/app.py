@@ -48,6 +48,7 @@ class App:
             from gateway.cache.redis import RedisLink
 
             self._redis = RedisLink(settings.redis, settings.redis_timeout)
+        self.store_address = self._redis.address if self._redis else "memory"
         store = RedisStore(self._redis) if self._redis else MemoryStore(settings.cache_memory_bytes)
         self.service = Service(
             settings,
@@ -103,8 +104,7 @@ class App:
         facts = profile.dialect.facts
         cache = "off"
         if options.cache != "off":
-            place = self._redis.address if self._redis else "memory"
-            cache = f"{place}, for {options.cache_ttl:g} s: {_POLICIES[options.cache]}"
+            cache = f"{self.store_address}, for {options.cache_ttl:g} s: {_POLICIES[options.cache]}"
         template = f"from {profile.template_source}"
         if profile.template is None:
             template = (

@@ -8,10 +8,11 @@ from typing import Any, Literal, get_args, get_origin
 import click
 
 from gateway import __version__, server
+from gateway.app import App
 from gateway.config.settings import Settings
 from gateway.config.sources import FILE_ONLY, LISTS, flag_name, load_settings
 from gateway.core.errors import SetupError
-from gateway.local import DEFAULT_MODEL, run_engine
+from gateway.local import DEFAULT_MODEL, require_extra, run_engine
 from gateway.telemetry import configure_logging
 
 # These come first in the help. The rest are for tuning.
@@ -98,3 +99,23 @@ def serve(**flags: Any) -> None:
     # The port comes first: a taken one should not cost a download to find out.
     with server.listen(settings) as listener, _local_engine(settings) as settings:
         server.serve(settings, listener)
+
+
+@_with_settings
+@main.command()
+@click.argument("file", required=False)
+def check(file: str | None, config: str | None, **flags: Any) -> None:
+    """Validate settings as start-up would, without calling a backend."""
+    if file and config:
+        raise click.UsageError("Give FILE or --config, not both.")
+    settings = _settings(file or config, **flags)
+    if settings.local:
+        require_extra()
+    app = App(settings)
+    click.echo("The settings are valid.")
+    for model in settings.served_models():
+        backends = ", ".join(model.backends) or f"local {settings.local}"
+        name = model.name or "named by its backend"
+        click.echo(f"Model: {name} ({backends}), cache {model.cache}")
+    click.echo(f"Store: {app.store_address}")
+    click.echo(f"Keys:  {len(settings.keys) + len(settings.api_keys) or 'none; anyone may call'}")

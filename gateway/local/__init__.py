@@ -10,7 +10,7 @@ from gateway.core.errors import SetupError
 from gateway.local.supervisor import Supervisor
 from gateway.local.weights import find_model
 
-__all__ = ["DEFAULT_MODEL", "Engine", "run_engine"]
+__all__ = ["DEFAULT_MODEL", "Engine", "require_extra", "run_engine"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # llama.cpp reserves the memory for every slot at once, so a model's own limit can be far too much.
@@ -26,14 +26,18 @@ class Engine:
     tokenizer: str | None
 
 
-@contextmanager
-def run_engine(source: str, context_length: int | None = None) -> Iterator[Engine]:
-    """Serves a GGUF file, a folder or a Hub repository. Blocks until the model is loaded."""
+def require_extra() -> None:
     if missing := [package for package in _EXTRA if find_spec(package) is None]:
         raise SetupError(
             f"--local needs the extra 'local' ({', '.join(missing)} not installed). "
             "In the gateway's checkout, run: pip install '.[local]'"
         )
+
+
+@contextmanager
+def run_engine(source: str, context_length: int | None = None) -> Iterator[Engine]:
+    """Serves a GGUF file, a folder or a Hub repository. Blocks until the model is loaded."""
+    require_extra()
     model = find_model(source)
     # Loopback is open to every user of the machine, and to the pages in their browsers.
     token = secrets.token_urlsafe(32)
