@@ -5,7 +5,9 @@ from functools import cached_property
 
 Pairs = tuple[tuple[str, str], ...]  # markers that open and close something
 
-NAME = r"(?P<name>[\w.-]+)"
+_NAME = r"(?P<name>[\w.-]+)"
+_THINK = (("<think>", "</think>"),)
+_TOOL_CALL = (("<tool_call>", "</tool_call>"),)
 
 # Harmony (gpt-oss) puts a header before each message, to say what kind of message it is.
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
@@ -39,7 +41,7 @@ class Family:
 
     name: str
     signs: tuple[str, ...]  # a chat template that holds one of these is of this family
-    thoughts: Pairs = (("<think>", "</think>"),)
+    thoughts: Pairs = _THINK
     sections: Pairs = ()  # what surrounds one call or several
     syntaxes: tuple[Syntax, ...] = ()
     inner: tuple[str, ...] = ()  # other markers, which mean nothing outside a call
@@ -73,10 +75,8 @@ def _dsml(space: str) -> Syntax:
     invoke, parameter = f"｜DSML｜{space}invoke", f"｜DSML｜{space}parameter"
     key = r' name="(?P<key>[^"]*)"(?: string="(?P<string>true|false)")?'
     tags = Tags(f"<{parameter}", ">", f"</{parameter}>", key)
-    return Syntax(f"<{invoke}", f'name="{NAME}" ?>?', f"</{invoke}>", tags, "/>")
+    return Syntax(f"<{invoke}", f'name="{_NAME}" ?>?', f"</{invoke}>", tags, "/>")
 
-
-_TOOL_CALL = (("<tool_call>", "</tool_call>"),)
 
 # In the order of detection: several families share <tool_call>, so Hermes comes after them.
 _FAMILIES = (
@@ -100,7 +100,7 @@ _FAMILIES = (
         syntaxes=(
             Syntax(
                 "<｜tool▁call▁begin｜>",
-                rf"(?:function<｜tool▁sep｜>)?{NAME}\s*(?:<｜tool▁sep｜>|```(?:json)?)?",
+                rf"(?:function<｜tool▁sep｜>)?{_NAME}\s*(?:<｜tool▁sep｜>|```(?:json)?)?",
                 "<｜tool▁call▁end｜>",
             ),
             _dsml(""),
@@ -115,7 +115,7 @@ _FAMILIES = (
         syntaxes=(
             Syntax(
                 "<|tool_call_begin|>",
-                rf"(?:functions\.)?{NAME}(?::\d+)?\s*(?:<\|tool_call_argument_begin\|>)?",
+                rf"(?:functions\.)?{_NAME}(?::\d+)?\s*(?:<\|tool_call_argument_begin\|>)?",
                 "<|tool_call_end|>",
             ),
         ),
@@ -124,8 +124,8 @@ _FAMILIES = (
     Family(
         "mistral",
         signs=("[TOOL_CALLS]",),
-        thoughts=(("[THINK]", "[/THINK]"), ("<think>", "</think>")),
-        syntaxes=(Syntax("[TOOL_CALLS]", rf"{NAME}(?:\[CALL_ID\][\w-]*)?(?:\[ARGS\])?"),),
+        thoughts=(("[THINK]", "[/THINK]"), *_THINK),
+        syntaxes=(Syntax("[TOOL_CALLS]", rf"{_NAME}(?:\[CALL_ID\][\w-]*)?(?:\[ARGS\])?"),),
         inner=("[ARGS]", "[CALL_ID]"),
     ),
     Family(
@@ -134,7 +134,7 @@ _FAMILIES = (
         syntaxes=(
             Syntax(
                 "<tool_call>",
-                NAME,
+                _NAME,
                 "</tool_call>",
                 Tags("<arg_key>", "<arg_value>", "</arg_value>", r"(?P<key>.+)</arg_key>\s*"),
             ),
@@ -145,11 +145,12 @@ _FAMILIES = (
     Family(
         "qwen-xml",
         signs=("<parameter=",),
-        sections=_TOOL_CALL,
+        thoughts=(*_THINK, ("<seed:think>", "</seed:think>")),
+        sections=(*_TOOL_CALL, ("<seed:tool_call>", "</seed:tool_call>")),
         syntaxes=(
             Syntax(
                 "<function=",
-                f"{NAME}>",
+                f"{_NAME}>",
                 "</function>",
                 Tags("<parameter=", ">", "</parameter>", padding="\n"),
             ),
@@ -161,7 +162,7 @@ _FAMILIES = (
         "llama3",
         signs=("<|python_tag|>", "<|start_header_id|>ipython"),
         sections=(("<|python_tag|>", ""),),
-        syntaxes=(Syntax("<function=", f"{NAME}>", "</function>"),),
+        syntaxes=(Syntax("<function=", f"{_NAME}>", "</function>"),),
         ends=frozenset({"<|eom_id|>"}),
         bare_calls=True,
     ),

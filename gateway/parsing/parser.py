@@ -43,7 +43,7 @@ class Parser:
         self._calls = CallReader(family, tools, self._source, self._emit)
         self._pieces: list[tuple[Kind, list[str]]] = []
         self._settled = 0  # the offset up to which all is decided
-        self._prose_until = 0  # no call begins before this offset: one was tried, and failed
+        self._prose_until = 0  # up to this offset, markup was tried and failed
         self._said = ""  # the last characters of the content
         self._stops: Spellings | None = None  # set while content is passing through
         self._reading = self._turn(opening(family, prompt))
@@ -203,6 +203,8 @@ class Parser:
             self.thinking = False
 
     def _at_header(self, start: int, opened: Opening) -> Reading[bool]:
+        if self._source.offset < self._prose_until:
+            return False
         recipients = () if start or opened.continued else _RECIPIENTS
         return bool((yield from self._source.peek(START, CHANNEL, *recipients)))
 
@@ -216,8 +218,9 @@ class Parser:
             yield from self._attempt(self._addressed(recipient, bool(whole)))
         elif recipient != "assistant":  # a built-in tool, which nobody here can run
             yield from source.before(END)
-        elif not whole:
-            text = header.partition(CHANNEL + "final")[2]
+        elif not whole:  # the answer may follow a header that lacks its last marker
+            text = "" if source.cut else header.partition(CHANNEL + "final")[2]
+            self._prose_until = source.offset
             source.seek(source.offset - len(text))
         elif CHANNEL + "analysis" in header:
             yield from self._thought(END)
