@@ -1,0 +1,1 @@
+"""Benchmarks over real processes on loopback. They read CPU and memory as Linux reports them."""

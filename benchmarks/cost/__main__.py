@@ -1,0 +1,117 @@
+import json
+import os
+import platform
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from benchmarks import tgi
+from benchmarks.client import Failure
+from benchmarks.cost import report
+from benchmarks.cost.sections import GATEWAY_ONLY, SECTIONS, Bench
+from benchmarks.cost.subjects import PINS, SUBJECTS, install
+from benchmarks.lab import Process, open_lab, program, run
+
+_FILE = click.Path(dir_okay=False, writable=True, resolve_path=True, path_type=Path)
+
+
+@contextmanager
+def _profiled(subjects: dict[str, Process], file: Path | None) -> Iterator[None]:
+    if file is None:
+        yield
+        return
+    form = {".svg": "flamegraph", ".json": "speedscope"}.get(file.suffix, "raw")
+    command = [program("py-spy"), "record", "--pid", str(subjects["gateway"].pid), "--nonblocking"]
+    command += ["--rate", "500", "--format", form, "--output", str(file)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as spy:
+        try:
+            yield
+        finally:
+            spy.send_signal(signal.SIGINT)
+
+
+async def _measure(
+    names: Sequence[str], sections: Sequence[str], rounds: int, scale: float, profile: Path | None
+) -> report.Figures:
+    tgi.vocabulary()
+    for name in PINS.keys() & names:
+        install(name)
+    everything: report.Figures = {}
+    with open_lab() as lab:
+        bench = Bench(lab, await lab.module("fast_backend").serving("/health"), rounds, scale)
+        for name in names:
+            bench.subjects[name] = await bench.warmed(SUBJECTS[name](lab, bench.backend))
+            click.echo(f"{name} runs as process {bench.subjects[name].pid}", err=True)
+        with _profiled(bench.subjects, profile):
+            for section in sections:
+                figures: report.Figures = {}
+                try:
+                    async for row, values in SECTIONS[section](bench):
+                        for figure, value in values.items():
+                            figures.setdefault(figure, {}).setdefault(row, []).append(value)
+                except ConnectionError as error:
+                    raise Failure(f"a server went away during {section}: {error}") from None
+                report.print_figures(SECTIONS[section].__doc__ or section, figures)
+                everything |= figures
+    return everything
+
+
+def _subjects(listed: str | None, peers: bool) -> list[str]:
+    names = listed.split(",") if listed else list(SUBJECTS) if peers else ["gateway", "relay"]
+    if not set(names) <= SUBJECTS.keys():
+        raise click.UsageError(f"--subjects takes some of {','.join(SUBJECTS)}")
+    return list(dict.fromkeys(names))
+
+
+@click.command()
+@click.option("--peers", is_flag=True, help="Add nginx (from PATH), SMG and LiteLLM (from PyPI).")
+@click.option("--subjects", metavar="A,B", help=f"Some of {','.join(SUBJECTS)}.")
+@click.option("--only", type=click.Choice(list(SECTIONS)), multiple=True, help="Repeatable.")
+@click.option("--rounds", type=click.IntRange(1), help="Samples of each figure.  [default: 5]")
+@click.option("--quick", is_flag=True, help="One short round, to see that everything works.")
+@click.option("--json", "samples", type=_FILE, help="Write every sample here.")
+@click.option("--chart", type=_FILE, help="Write an SVG of CPU per request and per token here.")
+@click.option(
+    "--profile",
+    type=_FILE,
+    help="Record the gateway with py-spy: a flame graph (.svg), speedscope (.json) or folded "
+    "stacks. Best with --subjects gateway --only requests, or streams.",
+)
+def main(
+    peers: bool,
+    subjects: str | None,
+    only: tuple[str, ...],
+    rounds: int | None,
+    quick: bool,
+    samples: Path | None,
+    chart: Path | None,
+    profile: Path | None,
+) -> None:
+    """Measure the gateway beside other proxies, which only pass chat through.
+
+    A wrong answer fails the run. A missed budget is only reported.
+    """
+    names = _subjects(subjects, peers)
+    if "gateway" not in names and (profile or set(only) & set(GATEWAY_ONLY)):
+        raise click.UsageError(f"--profile, {' and '.join(GATEWAY_ONLY)} need the subject gateway")
+    sections = only or [one for one in SECTIONS if "gateway" in names or one not in GATEWAY_ONLY]
+    if chart and not {"requests", "streams"} <= set(sections):
+        raise click.UsageError("--chart needs the sections requests and streams")
+    rounds = rounds or (1 if quick else 5)
+    method = f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}"
+    method = ", ".join([method, *(PINS[name] for name in names if name in PINS)])
+    print(f"{method}. Rounds: {rounds}. Figures are medians (least to most).\n", flush=True)
+    figures = run(_measure(names, sections, rounds, 0.1 if quick else 1, profile))
+    report.print_budgets(figures)
+    if samples:
+        samples.write_text(json.dumps({"method": method, "figures": figures}, indent=1) + "\n")
+    if chart:
+        chart.write_text(report.chart(figures), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
