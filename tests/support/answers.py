@@ -112,7 +112,7 @@ class Answer:
         return self.headers["x-cache"]
 
     def blames(self, name):
-        return name in (self.error["param"] or "") or name in self.error["message"]
+        return name in (self.error["param"] or "") or name in self.error["message"].lower()
 
     def _read_stream(self, lines):
         lines = [line for line in lines if line]

@@ -55,7 +55,9 @@ class Served:
         """Sends a chat request and reads nothing. Leaving the block hangs up."""
         body = json.dumps(self.body({"messages": [user(text)]} | fields)).encode()
         with self.gateway.connect() as connection:
-            head = f"POST {CHAT} HTTP/1.1\r\nhost: test\r\ncontent-length: {len(body)}\r\n\r\n"
+            headers = self.headers | {"host": "test", "content-length": len(body)}
+            lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+            head = f"POST {CHAT} HTTP/1.1\r\n{lines}\r\n"
             connection.sendall(head.encode() + body)
             yield
 

@@ -57,7 +57,7 @@ class LlamaCpp(Backend):
             "GET /props": self._props,
             "GET /v1/models": self._models,
             "POST /tokenize": self._tokenize,
-            "POST /detokenize": lambda body: {"content": self.model.decode(body["tokens"])},
+            "POST /detokenize": self._detokenize,
         }
 
     async def refuse(self, refusal, exchange, call=None):
@@ -147,6 +147,11 @@ class LlamaCpp(Backend):
         if not body.get("with_pieces"):
             return {"tokens": ids}
         return {"tokens": [{"id": index, "piece": _piece(VOCABULARY[index])} for index in ids]}
+
+    def _detokenize(self, body):
+        if not all(0 <= index < len(VOCABULARY) for index in body["tokens"]):
+            raise _error(500, "server_error", "vector::_M_range_check")
+        return {"content": self.model.decode(body["tokens"])}
 
     def _props(self, body):
         return {

@@ -5,6 +5,7 @@ import json
 import socket
 import struct
 import threading
+from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 
 import httptools
@@ -149,6 +150,20 @@ class Server:
             self._run(self._drop_everything())
             self._listener = None
             self._bind()
+
+    @contextmanager
+    def unreachable(self):
+        """Connecting hangs, as to a host that is gone: the queue of connections is kept full."""
+        self.stop()
+        self._socket.listen(0)
+        with ExitStack() as stack:
+            for _ in range(4):
+                filler = stack.enter_context(socket.socket())
+                filler.setblocking(False)
+                filler.connect_ex(("127.0.0.1", self.port))
+            yield
+        self._socket.close()
+        self._bind()
 
     def close(self):
         self.stop()

@@ -1,0 +1,216 @@
+"""Recorded traffic, replayed: real engines' output and real clients' requests."""
+
+import json
+import math
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.backends.llamacpp import LlamaCpp
+from tests.support.backends.script import NAN, Raw, Token, special
+from tests.support.backends.tgi import Tgi
+from tests.support.model import CHATML, END_OF_TEXT
+from tests.support.served import PLAIN, serve_many
+from tests.support.shared_data import json_lines, shared_file
+
+DATA = Path(__file__).parents[1] / "data"
+LLAMACPP = {row["name"]: row for row in json_lines(DATA / "llamacpp.jsonl")}
+TGI_SHARD = {row["name"]: row for row in json_lines(DATA / "tgi-shard.jsonl")}
+CLIENT_REQUESTS = json_lines(DATA / "client-requests.jsonl")
+CAPITAL = "The capital of France is Paris."
+
+
+class RecordedLlamaCpp(LlamaCpp):
+    def __init__(self, props):
+        super().__init__()
+        self._recorded = json.loads(LLAMACPP[props]["response"]["body"])
+
+    def routes(self):
+        return super().routes() | {"GET /props": lambda body: self._recorded}
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    models = {name: RecordedLlamaCpp(name) for name in ("props", "xllamacpp-props")}
+    # The recorded ids are other models', so this gateway must have no tokenizer.
+    models["tgi"] = Tgi(info={"model_id": "/data/model"}), {"chat_template": CHATML}
+    with serve_many(models, **PLAIN) as fleet:
+        yield fleet
+
+
+def tgi_reply(tokens, text, finish, stream):
+    """Wraps a shard's tokens as the router would."""
+    tokens = [t | {"logprob": None if t["logprob"] == "nan" else t["logprob"]} for t in tokens]
+    details = {"finish_reason": finish, "generated_tokens": len(tokens), "seed": None}
+    if not stream:
+        body = {"generated_text": text, "details": details | {"prefill": [], "tokens": tokens}}
+        return Raw(
+            200, json.dumps(body), {"content-type": "application/json", "x-prompt-tokens": 2}
+        )
+    events = [{"token": token, "generated_text": None, "details": None} for token in tokens]
+    events[-1] |= {"generated_text": text, "details": details | {"input_length": 2}}
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    return Raw(200, body, {"content-type": "text/event-stream"})
+
+
+def result(answer):
+    return answer.error["code"] if answer.error else answer.outcome
+
+
+def test_tgis_snapshots_come_through_whole(fleet, stream):
+    served, refused = fleet["tgi"], 0
+    for row in json_lines(shared_file("tgi-snapshots.jsonl")):
+        tokens = row["tokens"]
+        served.backend.play(tgi_reply(tokens, row["generated_text"], row["finish_reason"], stream))
+        answer = served.complete(max_tokens=len(tokens), stream=stream)
+        if any(token["logprob"] is None for token in tokens):
+            refused += 1
+            assert result(answer) == "nan_output", row["name"]
+            continue
+        text = "".join(token["text"] for token in tokens if not token["special"])
+        assert (answer.text, answer.counts[1]) == (text, len(tokens)), row["name"]
+        if not tokens[-1]["special"]:
+            assert answer.choice.finish == (
+                "length" if row["finish_reason"] == "length" else "stop"
+            )
+    assert refused == 6
+
+
+SHARD_RESULTS = {
+    "cjk": ("龘龘。你好", "length"),
+    "emoji_cut_2": (" Hi", "length"),
+    "emoji_cut_3": (" Hi 😀", "length"),
+    "emoji_cut_4": (" Hi 😀", "length"),
+    "empty_output": "empty_output",
+    "grammar_regex": ("Paris, 211", "stop"),
+    "grammar_regex_open_ended": "format_violation",
+    "greedy_eos": (CAPITAL, "stop"),
+    "length": ("The capital of", "length"),
+    "length_on_eos_token": (CAPITAL, "stop"),
+    "stop_7": (" 5, 6, ", "stop"),
+    "stop_7_on_last_token": (" 5, 6, ", "stop"),
+    "stop_across_tokens": (" 5, ", "stop"),
+    "stop_before_newline": ("", "stop"),
+    "stop_first_token": ("", "stop"),
+    "stop_im_end": (CAPITAL, "stop"),
+    "stop_mid_token_missed": ("The capital of France is ", "stop"),
+    "stop_token_suffix": ("The capital of France is Pa", "stop"),
+    "stop_trailing_space_missed": ("The ", "stop"),
+    "temperature_1e-40": "nan_output",
+    "temperature_1e-40_stop_special": "nan_output",
+}
+
+
+@pytest.mark.parametrize("name", SHARD_RESULTS)
+def test_tgi_shard_output(fleet, stream, name):
+    asked, output = TGI_SHARD[name]["request"], TGI_SHARD[name]["result"]
+    finish = output["finish_reason"].removeprefix("FINISH_REASON_").lower()
+    served = fleet["tgi"]
+    served.backend.play(tgi_reply(output["tokens"], output["generated_text"], finish, stream))
+    pattern = asked["parameters"].get("grammar")
+    answer = served.complete(
+        max_tokens=asked["max_new_tokens"],
+        stop=asked["stop_sequences"],
+        response_format=pattern and {"type": "regex", "value": pattern},
+        stream=stream,
+    )
+    assert result(answer) == SHARD_RESULTS[name]
+
+
+# The result, and the tokens generated.
+LLAMACPP_RESULTS = {
+    "emoji-cjk-n-probs": (("😀你", "stop"), 6),
+    "emoji-cjk-n-probs-stream": (("😀你", "stop"), 6),
+    "emoji-cut-mid-character": (("", "length"), 1),
+    "emoji-cut-mid-character-stream": (("", "length"), 1),
+    "n-probs": (("4*", "length"), 2),
+    "n-probs-stream": (("4*", "length"), 2),
+    "greedy-eos-stream": (("4*2 = 8.", "stop"), 8),
+    "xllamacpp-greedy-eos-stream": (("4*2 = 8.", "stop"), 8),
+    "eos-preserved-token-stream": (("4*2 = 8.", "stop"), 8),
+    "response-fields-stream": (("4*2 = 8.", "stop"), 8),
+    "length-stream": ((" five, six, seven", "length"), 5),
+    "n-probs-eos": ("empty_output", None),
+    "empty-output-stream": ("empty_output", None),
+    "special-token-hidden-stream": ("empty_output", None),
+    "nan-logits-greedy": ("nan_output", None),
+    "nan-logits-greedy-stream": ("nan_output", None),
+    "nan-logits-sampled-no-filters": ("nan_output", None),
+    "context-overflow": ("context_length_exceeded", None),
+    "bad-token-id": ("invalid_request", None),
+    "xllamacpp-bad-grammar": ("invalid_request", None),
+    "health-loading": ("backend_unavailable", None),
+}
+
+
+def replay_llamacpp(served, name, **fields):
+    asked, reply = LLAMACPP[name]["request"]["body"] or {}, LLAMACPP[name]["response"]
+    kind = {"content-type": reply["headers"]["content-type"]}
+    served.backend.play(Raw(reply["status"], reply["body"], kind))
+    return served.chat(max_tokens=asked.get("n_predict"), stream=asked.get("stream"), **fields)
+
+
+@pytest.mark.parametrize("name", LLAMACPP_RESULTS)
+def test_llamacpp_output(fleet, name):
+    answer = replay_llamacpp(fleet["props"], name)
+    assert (result(answer), answer.usage and answer.counts[1]) == LLAMACPP_RESULTS[name]
+
+
+def test_a_grammar_that_llamacpp_dropped_in_silence(fleet):
+    wanted = {"type": "regex", "value": "yes|no"}
+    answer = replay_llamacpp(fleet["props"], "bad-grammar-stream", response_format=wanted)
+    assert result(answer) == "format_violation"
+
+
+@pytest.mark.parametrize("name", ["props", "xllamacpp-props"])
+def test_template_and_context_come_from_recorded_props(fleet, name):
+    served = fleet[name]
+    served.chat("What is 4*2 ?")
+    assert served.backend.call.prompt == LLAMACPP["greedy-eos-stream"]["request"]["body"]["prompt"]
+    assert "limit is 511" in served.complete(" la" * 600).error["message"]
+
+
+EMOJI = [b"\xf0\x9f", b"\x98", b"\x80", b"\xe4\xbd", b"\xa0", special(END_OF_TEXT, ends=True)]
+
+
+@pytest.mark.parametrize("suffix", ["", "-stream"])
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [
+        ("emoji-cjk-n-probs", EMOJI),
+        ("emoji-cut-mid-character", EMOJI),
+        ("nan-logits-greedy", [Token(".", NAN)] * 3),
+    ],
+)
+def test_the_scripted_llamacpp_answers_like_the_real_one(name, script, suffix):
+    def essentials(body):
+        records = [json.loads(line.removeprefix("data: ")) for line in body.split("\n") if line]
+        return [
+            [record.get(key) for key in ("content", "stop", "stop_type", "tokens_predicted")]
+            + [len(record["tokens"])]
+            + [
+                (entry["token"], entry["bytes"], math.isfinite(entry["logprob"] or NAN))
+                for entry in record.get("completion_probabilities", [])
+            ]
+            for record in records
+        ]
+
+    recording = LLAMACPP[name + suffix]
+    with LlamaCpp() as backend:
+        backend.play(*script)
+        reply = httpx.post(
+            f"{backend.url}/completion", json=recording["request"]["body"], trust_env=False
+        )
+    assert essentials(reply.text) == essentials(recording["response"]["body"])
+
+
+def test_what_real_clients_send_is_served(served):
+    person = json.dumps({"name": "Ada", "age": 36, "homes": [], "city": "Oslo"})
+    for row in CLIENT_REQUESTS:
+        wanted = json.dumps(row["body"].get("response_format"))
+        text = person.replace(', "city": "Oslo"', "") if "homes" in wanted else person
+        text = "Plan\n\nCode:" if '"regex"' in wanted else text
+        served.backend.play(text)
+        answer = served.post(row["path"], row["body"] | {"model": served.name}, row["headers"])
+        assert {choice.text for choice in answer.choices} == {text}, row["scenario"]
