@@ -10,7 +10,7 @@ import orjson
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import SetupError
-from gateway.core.request import Json
+from gateway.core.request import Chat, Json
 from gateway.dialects.base import Dialect, Fetch
 from gateway.models.files import ModelFiles, read_text
 from gateway.models.guard import MARK, ZERO_WIDTH_SPACE, Guard
@@ -70,7 +70,9 @@ async def build_profile(
     facts, can = dialect.facts, dialect.can
     reported = {"bos_token": facts.bos, "eos_token": facts.eos}
     named = {name: text for name, text in reported.items() if text} | files.named_tokens
-    tokenizing = await _probe(dialect, fetch, files, named.get("bos_token", ""))
+    template, template_source = choose_template(options, files, named, facts.template, origin)
+    bos = named.get("bos_token") or await _written_bos(dialect, fetch, template)
+    tokenizing = await _probe(dialect, fetch, files, bos)
     spellings = set(files.specials.values())
     if files.vocabulary and not tokenizing.vocabulary:
         log.warning("The tokenizer of %s is not the backend's; only its template is used", origin)
@@ -78,7 +80,6 @@ async def build_profile(
     if not files.vocabulary:
         files = replace(files, specials=files.specials | await dialect.special_tokens(fetch))
     spellings |= {*files.specials.values(), *named.values()}
-    template, template_source = choose_template(options, files, named, facts.template, origin)
     markers = _markers(options, files, named, template, spellings, can.marks_specials)
     with_tools = _tool_template(options, files, named) or template
     tooling = Tooling(with_tools, options.family) if with_tools else None
@@ -120,6 +121,15 @@ async def build_profile(
         triggers=triggers,
         defaults=defaults,
     )
+
+
+async def _written_bos(dialect: Dialect, fetch: Fetch, template: ChatTemplate | None) -> str:
+    """Where nothing names the BOS: the template's first token, if the backend adds it too."""
+    prompt = template.attempt(Chat([{"role": "user", "content": "x"}])) if template else ""
+    if not (opening := re.match(r"<[^<>\s]+>", prompt)):
+        return ""
+    ids = await dialect.tokenize(fetch, opening[0]) or []
+    return opening[0] if len(ids) > 1 and ids[0] == ids[1] else ""
 
 
 async def _probe(dialect: Dialect, fetch: Fetch, files: ModelFiles, bos: str) -> Tokenizing:
