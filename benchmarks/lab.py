@@ -94,6 +94,23 @@ class Process:
         await self.until(answers, path)
         return self
 
+    async def finds(self, replicas: int) -> "Process":
+        """For a gateway: until so many replicas are healthy, over all its models."""
+
+        async def found() -> bool:
+            return await self.metric("gateway_replicas", state="healthy") == replicas
+
+        await self.serving("/readyz")
+        await self.until(found, f"{replicas} healthy replicas")
+        return self
+
+    async def listening(self) -> None:
+        async def accepts() -> bool:
+            (await asyncio.open_connection("127.0.0.1", self.port))[1].close()
+            return True
+
+        await self.until(accepts, "its port")
+
     def cpu(self) -> float:
         """User plus system seconds of the whole tree. /proc counts only in steps of 10 ms."""
         # This clock id is what clock_getcpuclockid(3) gives, which Python does not wrap.

@@ -9,5 +9,7 @@ def print_table(title: str, head: Sequence[str], rows: Iterable[Sequence[str]]) 
 
 
 def number(value: float) -> str:
-    """About three significant digits."""
+    """A count in full, and anything else to about three significant digits."""
+    if value == int(value):
+        return f"{value:,.0f}"
     return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"

@@ -1,0 +1,1 @@
+"""The gateway under faults and load: `python -m benchmarks.fleet --help`."""
