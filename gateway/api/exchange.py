@@ -5,6 +5,7 @@ import math
 import random
 import re
 from time import monotonic
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import orjson
@@ -14,6 +15,9 @@ from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.telemetry import Report
+
+if TYPE_CHECKING:
+    from gateway.tracing import RequestSpan
 
 # Most replies are gone by then, and never pay for a task that watches their client.
 _WATCH_AFTER = 0.025
@@ -41,7 +45,9 @@ class Exchange:
         request_id = given.decode() if given and _SAFE_ID.fullmatch(given) else f"req_{new_id()}"
         self.report = Report(request_id, scope["method"], route, monotonic())
         self.model_in_path: str | None = None
+        self.body_bytes = 0
         self.wire: Wire | None = None
+        self.span: RequestSpan | None = None
         self.interruption: Exception | None = None
         self.streaming = False  # the status is sent, so an error can only be an event
         self._scope, self._receive, self._send = scope, receive, send
@@ -79,6 +85,7 @@ class Exchange:
                     return b"".join(parts)
         finally:
             timer.cancel()
+            self.body_bytes = received
         raise GatewayError(
             "request_too_large", f"The request body is over the limit of {limit} bytes."
         )

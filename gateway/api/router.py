@@ -1,6 +1,7 @@
 """The ASGI application: finds a request's handler, and gives every outcome a reply and a record."""
 
 import asyncio
+import gc
 import logging
 import traceback
 from time import monotonic
@@ -17,6 +18,7 @@ from gateway.core.errors import BackendFault, GatewayError
 log = logging.getLogger("gateway")
 
 CLIENT_LEFT = 499  # nginx's status for it; only logs and metrics see this
+_COLLECT_AFTER_BYTES = 8 * 1024 * 1024
 
 
 class Router:
@@ -25,6 +27,7 @@ class Router:
         self.request_log = telemetry.RequestLog(service.settings.log_format)
         self._service = service
         self._routes = {route.path: route for route in ROUTES}
+        self._failed_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, model = self._match(scope["path"])
@@ -54,6 +57,15 @@ class Router:
                 self.open.discard(exchange)
                 telemetry.in_flight.dec()
                 self.request_log.write(report, seconds)
+            if report.error or report.status == CLIENT_LEFT:
+                self._free_failed(exchange.body_bytes)
+
+    def _free_failed(self, body_bytes: int) -> None:
+        """An exception's frames hold its request in a cycle, and the collector counts no bytes."""
+        self._failed_bytes += body_bytes
+        if self._failed_bytes > _COLLECT_AFTER_BYTES:
+            self._failed_bytes = 0
+            asyncio.get_running_loop().call_soon(gc.collect)
 
     def _match(self, path: str) -> tuple[Route | None, str | None]:
         """The route, and the model if the path names one: /models/NAME goes before any route."""

@@ -71,6 +71,19 @@ def test_a_huge_prompt_is_refused(served):
     assert answer.failure == (400, "context_length_exceeded")
 
 
+@pytest.mark.parametrize("refused", [{"n": 0}, {"max_tokens": 10**6}], ids=["parsing", "context"])
+def test_large_refused_requests_do_not_pile_up_in_memory(served, refused):
+    process = psutil.Process(served.gateway.process.pid)
+
+    def memory_after(count):
+        for _ in range(count):
+            assert served.chat(user="x" * 10 * MIB, **refused).status == 400
+        return process.memory_info().rss
+
+    warm = memory_after(3)
+    assert memory_after(20) - warm < 120 * MIB
+
+
 def test_others_are_served_while_a_huge_prompt_is_rendered():
     # A long message keeps this template busy for hours, so nothing needs timing.
     endless = (
