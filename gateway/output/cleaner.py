@@ -154,6 +154,8 @@ class Cleaner:
         undecided, was_thinking = parser.held + len(text), parser.thinking
         pieces = parser.feed(text)
         self.thought_count += span if was_thinking or parser.thinking else 0
+        if parser.problem:  # nothing that follows can mend it
+            self.cause = self.cause or "eos"
         if self.cause:
             pieces += parser.finish(cut=self.cause == "length")
             self.problem = parser.problem
