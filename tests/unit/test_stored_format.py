@@ -1,0 +1,53 @@
+"""Keys and entries outlive a release in Redis, so version 1 of both is pinned here."""
+
+from gateway.api.chat import ChatWire
+from gateway.cache.entry import dump_entry, load_entry
+from gateway.cache.key import cache_key
+from gateway.cache.stores import MemoryStore
+from gateway.config.settings import Settings
+from gateway.core.events import CallPart, Delta, Finish, Token
+
+ENTRY = (
+    b'[{"index":0,"text":"a","tokens":[{"text":"ab","id":5,"logprob":-0.5,"special":false,"top":'
+    b'[{"text":"c","id":null,"logprob":-1.0,"special":false,"top":[],"span":1,"utf8":[99],'
+    b'"shown":null}],"span":2,"utf8":null,"shown":"a"}],"finish":{"cause":"stop",'
+    b'"prompt_tokens":7,"completion_tokens":5,"seed":1,"empty":false,"cacheable":true,'
+    b'"reasoning_tokens":3,"calls":1,"problem":null},"echo":"p","prefill":[{"text":"p","id":9,'
+    b'"logprob":null,"special":false,"top":[],"span":1,"utf8":null,"shown":null}],'
+    b'"reasoning":"hm","calls":[{"index":0,"name":"f","arguments":"{}"}]}]'
+)
+
+
+def test_a_version_1_entry_opens_whole():
+    (choice,) = load_entry(ENTRY, 1)
+    top = [Token("c", None, -1.0, utf8=[99], top=[])]
+    assert choice == Delta(
+        index=0,
+        text="a",
+        tokens=[Token("ab", 5, -0.5, top=top, span=2, shown="a")],
+        finish=Finish("stop", 7, 5, seed=1, reasoning_tokens=3, calls=1),
+        echo="p",
+        prefill=[Token("p", 9, None, top=[])],
+        reasoning="hm",
+        calls=[CallPart(0, "f", "{}")],
+    )
+    assert load_entry(dump_entry([choice]), 1) == [choice]
+    assert load_entry(ENTRY, 2) is None
+
+
+def test_a_version_1_key_stays_the_same():
+    body = {"seed": 1, "messages": [{"role": "user", "content": "Hi", "name": None}]}
+    request = ChatWire.parse("/v1/chat/completions", body, Settings())
+    assert cache_key(request, ["prompt"], "model", "caller") == (
+        "gateway:1:20abb9d1ece43e7c6d12ae5faf0cdd5b5f1c38bdeb5a34bb995004639215f801"
+    )
+
+
+async def test_memory_keeps_the_most_recently_used_within_its_size():
+    store = MemoryStore(max_bytes=3000)
+    for name in "ab":
+        await store.set(name, b"x" * 1000, 60)
+    await store.get("a")
+    await store.set("c", b"x" * 1000, 60)
+    await store.set("huge", b"x" * 3000, 60)
+    assert [bool(await store.get(name)) for name in ("a", "b", "c", "huge")] == [1, 0, 1, 0]
