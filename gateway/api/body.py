@@ -39,6 +39,8 @@ def parse_json(data: bytes, settings: Settings) -> Json:
         except UnicodeError:
             raise invalid(None, "The request body is broken UTF-16. Send it as UTF-8.") from None
     data = data.removeprefix(codecs.BOM_UTF8)
+    if _more_items_than(data, most := settings.max_json_items):
+        raise invalid(None, f"The request body may hold at most {most} strings, lists and objects.")
     try:
         payload = orjson.loads(data)
     except orjson.JSONDecodeError as error:
@@ -46,11 +48,24 @@ def parse_json(data: bytes, settings: Settings) -> Json:
     if not isinstance(payload, dict):
         raise invalid(None, "The request body must be a JSON object.")
     limit = settings.max_json_depth
-    if data.count(b"{") + data.count(b"[") > limit:
+    if _brackets(data) > limit:
         for name, value in payload.items():
             if deeper_than(value, limit - 1):
                 raise invalid(name[:100], f"{name[:100]}: JSON may nest at most {limit} deep.")
     return payload
+
+
+def _more_items_than(data: bytes, limit: int) -> bool:
+    """Counted before parsing: millions of them would stall every other request for seconds."""
+    if len(data) <= limit or data.count(b'"') // 2 + _brackets(data) <= limit:
+        return False
+    data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    strings = data.count(b'"') // 2
+    return strings > limit or strings + _brackets(b"".join(data.split(b'"')[::2])) > limit
+
+
+def _brackets(data: bytes) -> int:
+    return data.count(b"{") + data.count(b"[")
 
 
 def _why_not_json(data: bytes, error: orjson.JSONDecodeError, settings: Settings) -> str:

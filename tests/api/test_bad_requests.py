@@ -177,6 +177,19 @@ def test_requests_at_the_default_limits_are_served(served):
     assert served.complete(["a"] * 17, n=128).status == 400
 
 
+@pytest.mark.parametrize("item", ["", [], {}, "\\"])
+def test_a_body_of_very_many_items_is_refused(served, item):
+    assert served.chat(extra=[item] * 199_900).status == 200
+    refused = served.chat(extra=[item] * 200_000)
+    assert refused.failure == (400, "invalid_request")
+    assert "200000 strings, lists and objects" in refused.error["message"]
+
+
+def test_numbers_and_the_text_in_strings_are_not_items(served):
+    assert served.chat(extra=['[{"\\"' * 300_000, "\\", "[" * 300_000]).status == 200
+    assert served.chat(extra=[1] * 300_000).status == 200
+
+
 def test_an_oversized_body_is_refused_before_it_is_sent(served):
     with served.gateway.connect() as connection:
         head = f"POST {CHAT} HTTP/1.1\r\nhost: test\r\ncontent-length: {16 * MIB + 1}\r\n\r\n"
