@@ -31,6 +31,6 @@ def _canonical(value: Any) -> Any:
             for name, field in sorted(value.items())
             if field is not None
         }
-    if isinstance(value, list):
+    if isinstance(value, list) and not {dict, list}.isdisjoint(map(type, value)):  # not token ids
         return [_canonical(one) if isinstance(one, dict | list) else one for one in value]
     return value
