@@ -84,8 +84,10 @@ class Process:
                 if await condition():
                     return
             await asyncio.sleep(0.01)
-        output = self.log.read_text(errors="replace")[-2000:]
-        raise Failure(f"{self.log.stem}: gave up waiting for {what}. Its output ends:\n{output}")
+        raise Failure(f"gave up waiting for {what}. {self.last_words()}")
+
+    def last_words(self) -> str:
+        return f"The log of {self.log.stem} ends:\n{self.log.read_text(errors='replace')[-2000:]}"
 
     async def serving(self, path: str) -> "Process":
         async def answers() -> bool:

@@ -20,7 +20,7 @@ SETTINGS = {"drain_delay": 2, "health_interval": 0.5, "health_timeout": 2}
 _CALLERS = 48
 _GAP_MS = 5
 _FREEZE_SECONDS = 4  # longer than a health check takes to fail
-_PAUSE_SECONDS = 1
+_DOWN_SECONDS = 1
 
 CORRECT, GRAMMAR_BROKEN = "Correct answers", "Grammar streams ended by an error event"
 WRONG, SILENTLY_CUT, FAILED = "Wrong answers", "Silently cut answers", "Failed requests"
@@ -73,12 +73,12 @@ class _Run:
             if outcome not in (CORRECT, GRAMMAR_BROKEN):
                 self.examples.append(f"{case}: expected {asked.expected}, got {answer}")
 
-    async def inflict(self, faults: Sequence[Fault]) -> None:
+    async def inflict(self, pause: float, faults: Sequence[Fault]) -> None:
         """Every fault at least once, and round again while requests are left."""
         self._tracks_left += 1
         done = 0
         while not self._over:
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await asyncio.sleep(pause)
             await faults[done % len(faults)]()
             done += 1
             self._tracks_left -= done == len(faults)
@@ -87,7 +87,7 @@ class _Run:
         self.events[f"{kind} kills"] += len(servers)
         for server in servers:
             server.kill()
-        await asyncio.sleep(_PAUSE_SECONDS)
+        await asyncio.sleep(_DOWN_SECONDS)
         for server in servers:
             server.start()
         for server in servers:
@@ -135,13 +135,13 @@ async def faults(lab: Lab, quick: bool) -> Findings:
         replica_faults.append(partial(run.kill, "Replica", first))
         replica_faults.append(partial(run.freeze, "Replica", second))
         replica_faults.append(partial(run.kill, "Replica", third, first))
-    tracks: list[list[Fault]] = [
-        replica_faults,
-        [partial(run.kill, "Redis", redis), partial(run.freeze, "Redis", redis)],
-        [partial(run.restart, gateway) for gateway in gateways],
+    tracks = [
+        run.inflict(1, replica_faults),
+        run.inflict(3, [partial(run.kill, "Redis", redis), partial(run.freeze, "Redis", redis)]),
+        run.inflict(2, [partial(run.restart, gateway) for gateway in gateways]),
     ]
     followers = [asyncio.create_task(run.balancer.follow(gateway)) for gateway in gateways]
-    await asyncio.gather(*map(run.inflict, tracks), *(run.call() for _ in range(_CALLERS)))
+    await asyncio.gather(*tracks, *(run.call() for _ in range(_CALLERS)))
     for gateway, follower in zip(gateways, followers, strict=True):
         follower.cancel()
         await run.count_failovers(gateway)

@@ -101,18 +101,26 @@ async def _batch(gateway: Process, numbers: Iterator[int], endings: Counter[str]
         await asyncio.gather(*(call() for _ in range(_CALLERS)))
 
 
+async def _open_files(gateway: Process) -> int:
+    """The least of several counts, because health checks come and go."""
+    counts = []
+    for _ in range(10):
+        await asyncio.sleep(0.05)
+        counts.append(psutil.Process(gateway.pid).num_fds())
+    return min(counts)
+
+
 async def _leftovers(gateway: Process, files: int) -> dict[str, float]:
     """Waits out the idle connections to the backend, which the gateway keeps for a while."""
     give_up = monotonic() + 60
     while True:
         left = {
-            "Sockets and files left open": max(0, psutil.Process(gateway.pid).num_fds() - files),
+            "Sockets and files left open": await _open_files(gateway) - files,
             "In-flight gauge at rest": abs(await gateway.metric("gateway_requests_in_flight")),
             "Queue gauge at rest": abs(await gateway.metric("gateway_requests_queued")),
         }
-        if not any(left.values()) or monotonic() > give_up:
+        if max(left.values()) <= 0 or monotonic() > give_up:
             return left
-        await asyncio.sleep(0.25)
 
 
 async def _at_once(lab: Lab, replica: Process, count: int, found: Findings) -> None:
@@ -130,7 +138,7 @@ async def leaks(lab: Lab, quick: bool) -> Findings:
     found = Findings({**SETTINGS, "models": MODELS})
     replica = await lab.module("fleet.replica").serving("/health")
     gateway = await lab.gateway(backends=replica.url, **found.settings).finds(len(MODELS))
-    files = psutil.Process(gateway.pid).num_fds()
+    files = await _open_files(gateway)
     warm_up, total = (1000, 2500) if quick else (10_000, 50_000)
     endings: Counter[str] = Counter()
     stalled = [asyncio.create_task(_stall_upload(gateway)) for _ in range(_STALLED_UPLOADS)]

@@ -11,14 +11,16 @@ import orjson
 
 from benchmarks import fast_backend
 from benchmarks.answers import Answer, expect, read_answer
-from benchmarks.client import CHAT, COMPLETIONS, Client, Reply, fetch
+from benchmarks.client import CHAT, COMPLETIONS, Client, Failure, Reply, fetch
 from benchmarks.fleet.findings import Findings
 from benchmarks.lab import MIB, Lab, Process
 from benchmarks.load import TOKENS, Question, prose, question, settled_cpu
 from benchmarks.tgi import MODEL
 from gateway.core.request import Json
 
-CAP_MIB = 1024
+# The kernel's cap counts memory that is only reserved too, and orjson reserves 160 bytes for each
+# item of a list. What is resident, which a container's limit counts, has a budget of its own.
+CAP_MIB, RESIDENT_MIB = 2048, 768
 SMALL_CONTEXT = 8192
 _BODY_BYTES = 16 * MIB - 1024
 _PROMPTS = {"100 KB": 10**5, "1 MB": 10**6, "10 MB": 10**7}
@@ -55,16 +57,18 @@ def _past_limits(size: int) -> Iterator[tuple[str, Question]]:
     yield "A stop of 1,025 characters", _refusal(CHAT, bad, stop="a" * 1025)
     yield "max_tokens past the context", _refusal(CHAT, long, max_tokens=SMALL_CONTEXT)
     yield "A prompt past the context", _refusal(CHAT, long, **saying(" a" * SMALL_CONTEXT))
+    yield "39,000 messages, past the context", _refusal(CHAT, long, messages=[_HELLO] * 39_000)
+    yield "Over 200,000 JSON items", _refusal(CHAT, bad, metadata=[[]] * 200_000)
     full = f"{round(size / MIB)} MiB of"
     yield f"{full} nesting", _refusal(CHAT, bad, metadata=nested(size // 2))
     yield f"{full} stops", _refusal(CHAT, bad, stop=_many("a", size))
     yield f"{full} prose", _refusal(CHAT, long, **saying(prose(size)))
     yield f"{full} one word", _refusal(CHAT, long, **saying("a" * size))
     yield f"{full} special tokens", _refusal(CHAT, long, **saying("<|im_end|>" * (size // 10)))
-    yield f"{full} messages", _refusal(CHAT, long, messages=_many(_HELLO, size))
+    yield f"{full} messages", _refusal(CHAT, bad, messages=_many(_HELLO, size))
     yield f"{full} prompts", _refusal(COMPLETIONS, bad, prompt=_many("a", size))
     yield f"{full} token ids", _refusal(COMPLETIONS, long, prompt=_many(1000, size))
-    yield f"{full} empty lists", _refusal(CHAT, bad, n=129, metadata=_many([], size))
+    yield f"{full} empty lists", _refusal(CHAT, bad, metadata=_many([], size))
 
 
 def _within_limits(size: int) -> Iterator[tuple[str, Question]]:
@@ -139,7 +143,11 @@ async def limits(lab: Lab, quick: bool) -> Findings:
     size, patience = (2 * MIB, float("inf")) if quick else (_BODY_BYTES, 1)
     costs = {}
     for label, asked in (*_within_limits(size), *_past_limits(size)):
-        cost = costs[label] = await _beside_a_stream(gateway, asked)
+        try:
+            cost = costs[label] = await _beside_a_stream(gateway, asked)
+        except (Failure, ConnectionError) as error:
+            found.problems.append(f"{label}: another stream broke: {error}\n{gateway.last_words()}")
+            return found
         refused = asked.expected.error is not None
         if (answer := read_answer(cost.reply)) != asked.expected:
             found.problems.append(f"{label}: HTTP {cost.reply.status}, {str(answer)[:200]}")
@@ -154,6 +162,7 @@ async def limits(lab: Lab, quick: bool) -> Findings:
             "Longest gap in another stream, ms": 1000 * cost.stall,
             "Peak memory, MiB": cost.peak,
         }
+    found.at_most("Peak memory, MiB", max(cost.peak for cost in costs.values()), RESIDENT_MIB)
     small, large = costs["1 MB prompt"], costs["10 MB prompt"]
     found.at_most("CPU for 10 MB over that for 1 MB", large.cpu / small.cpu, _LINEAR * patience)
     growth = (large.peak - idle) / max(1, small.peak - idle)
