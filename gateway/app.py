@@ -57,6 +57,10 @@ class App:
             Keyring(settings),
             Limiter(self._redis),
         )
+        if settings.tracing:
+            from gateway.tracing import Tracer
+
+            self.service.tracer = Tracer()
         self._router = Router(self.service)
         self.asgi: ASGIApp = self._router
         if settings.cors_origins:
@@ -82,6 +86,8 @@ class App:
                 self._router.request_log.flush()
                 for watcher in watchers:
                     watcher.cancel()
+                if self.service.tracer:
+                    self.service.tracer.close()
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Fail readiness, let requests finish, and end the rest with an error."""
@@ -117,6 +123,8 @@ class App:
             f"Cache:    {cache}",
             f"Try it:   {self._curl(profile.name, chat=profile.template is not None)}",
         ]
+        if self.settings.serves_playground:
+            lines.append(f"Or chat:  {self._url}/playground")
         log.info("\n".join(lines))
 
     def _curl(self, name: str, chat: bool) -> str:

@@ -1,6 +1,8 @@
 """The `gateway` command."""
 
+import asyncio
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, get_args, get_origin
@@ -10,8 +12,11 @@ import click
 from gateway import __version__, server
 from gateway.app import App
 from gateway.config.settings import Settings
-from gateway.config.sources import FILE_ONLY, LISTS, flag_name, load_settings
+from gateway.config.sources import FILE_ONLY, LISTS, flag_name, load_settings, variable_name
 from gateway.core.errors import SetupError
+from gateway.diagnosis import doctor as doctoring
+from gateway.diagnosis import explain as explaining
+from gateway.diagnosis.session import WIRES
 from gateway.local import DEFAULT_MODEL, require_extra, run_engine
 from gateway.telemetry import configure_logging
 
@@ -44,7 +49,7 @@ def _option(name: str) -> click.Option:
     text = " ".join((field.description or "").replace("`", "").split())
     if field.default not in (None, []):
         text += f" [default: {field.default}]"
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         return click.Option([f"{flag}/--no-{flag[2:]}", name], default=None, help=text)
     placeholder = _PLACEHOLDERS.get(name, "N" if field.annotation in (int, float) else "TEXT")
     if get_origin(field.annotation) is Literal:
@@ -119,3 +124,38 @@ def check(file: str | None, config: str | None, **flags: Any) -> None:
         click.echo(f"Model: {name} ({backends}), cache {model.cache}")
     click.echo(f"Store: {app.store_address}")
     click.echo(f"Keys:  {len(settings.keys) + len(settings.api_keys) or 'none; anyone may call'}")
+
+
+@_with_settings
+@main.command()
+@click.argument("words", metavar="REQUEST", nargs=-1)
+@click.option("--route", type=click.Choice(list(WIRES)), help="By default, what the fields imply.")
+@click.option("--caller", metavar="NAME", help="The name of the key to use. By default, the first.")
+@click.option("--json", "as_json", is_flag=True, help="Print the explanation as JSON.")
+def explain(
+    words: tuple[str, ...], route: str | None, caller: str | None, as_json: bool, **flags: Any
+) -> None:
+    """Run one request past the cache, and show all that was done for it.
+
+    REQUEST is JSON text, @FILE, - for standard input, or the words of one user message.
+    """
+    if not words:
+        hint = " --local took the word after it for its model: put the request first."
+        raise click.UsageError("Give a request." + hint * bool(flags["local"]))
+    settings = _settings(**flags)
+    route, body = explaining.read_request(" ".join(words), route, settings)
+    with _local_engine(settings) as settings:
+        outcome = asyncio.run(explaining.run(settings, route, body, caller))
+    click.echo(explaining.as_json(outcome) if as_json else explaining.as_text(outcome))
+    sys.exit(0 if outcome.status == 200 else 1)
+
+
+@main.command(params=[_option(name) for name in doctoring.SETTINGS])
+@click.argument("url")
+def doctor(url: str, **flags: Any) -> None:
+    """Probe the backend at URL with a few small requests, bare and through the gateway."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    variables = map(variable_name, doctoring.SETTINGS)
+    environment = {name: os.environ[name] for name in variables if name in os.environ}
+    settings = load_settings(given | doctoring.PATIENCE | {"backends": url}, None, environment)
+    sys.exit(0 if asyncio.run(doctoring.examine(settings, click.echo)) else 1)

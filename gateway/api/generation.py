@@ -33,7 +33,13 @@ async def generate(
     report.model = model.name
     origin = await admit(service, exchange, key, model)
     origin.heavy = heavy
-    wire = exchange.wire = wire_format(request, report)
+    await deliver(wire_format(request, report), origin, model, service, exchange)
+
+
+async def deliver(
+    wire: Wire, origin: Origin, model: Model, service: Service, exchange: Exchange
+) -> None:
+    request, report, exchange.wire = wire.request, wire.report, wire
     exchange.watch(heartbeats=request.stream)
     async with aclosing(service.pipeline.answer(request, origin, model, report)) as deltas:
         await (_stream if request.stream else _respond)(deltas, wire, exchange)
@@ -64,6 +70,8 @@ def choose_model(
 
 async def admit(service: Service, exchange: Exchange, key: Key | None, model: Model) -> Origin:
     origin = Origin(cache=_cache_mode(exchange), forward=_forwarded(exchange))
+    if exchange.span is not None:
+        origin.send = exchange.span.send
     if key:
         await service.limiter.admit(key, exchange.reply_headers)
         origin.caller = key.name
@@ -103,7 +111,7 @@ async def _stream(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
         if report.first_token is None:
             report.first_token = monotonic()
         if delta.finish:
-            _count(delta, wire)
+            count_usage(delta, wire)
             unfinished -= 1
             if not unfinished:
                 await exchange.send_event(wire.chunk(delta) + wire.end(), last=True)
@@ -116,7 +124,7 @@ async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
     choices = fold([delta async for delta in deltas])
     tokens = 0
     for choice in choices:
-        _count(choice, wire)
+        count_usage(choice, wire)
         tokens += len(choice.tokens) + len(choice.prefill)
 
     def encode() -> bytes:
@@ -125,7 +133,7 @@ async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
     await exchange.respond(200, await asyncio.to_thread(encode) if tokens > 1024 else encode())
 
 
-def _count(choice: Delta, wire: Wire) -> None:
+def count_usage(choice: Delta, wire: Wire) -> None:
     assert choice.finish
     wire.report.completion_tokens += choice.finish.completion_tokens
     wire.report.reasoning_tokens += choice.finish.reasoning_tokens

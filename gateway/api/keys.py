@@ -16,6 +16,7 @@ class Keyring:
             # Named by its hash, so that every gateway calls it the same.
             name = hashlib.sha256(b"name:" + secret.encode()).hexdigest()[:16]
             keys.append(Key(name=f"key-{name}", key=secret))
+        self.by_name = {key.name: key for key in keys}
         self._keys = [(_digest(key), key) for key in keys]
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Key | None:

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from gateway import telemetry
 from gateway.api import openai
 from gateway.api.exchange import ClientLeft, Exchange
-from gateway.api.routes import ROUTES, Route
+from gateway.api.routes import Route, routes_for
 from gateway.api.service import Service
 from gateway.core.errors import BackendFault, GatewayError
 
@@ -26,7 +26,7 @@ class Router:
         self.open: set[Exchange] = set()
         self.request_log = telemetry.RequestLog(service.settings.log_format)
         self._service = service
-        self._routes = {route.path: route for route in ROUTES}
+        self._routes = {route.path: route for route in routes_for(service.settings)}
         self._failed_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,6 +38,8 @@ class Router:
         if counted:
             self.open.add(exchange)
             telemetry.in_flight.inc()
+            if self._service.tracer is not None:
+                exchange.span = self._service.tracer.begin(report, exchange.headers)
         try:
             await self._handle(route, exchange)
         except ClientLeft:
@@ -57,6 +59,8 @@ class Router:
                 self.open.discard(exchange)
                 telemetry.in_flight.dec()
                 self.request_log.write(report, seconds)
+                if exchange.span is not None:
+                    exchange.span.end(report)
             if report.error or report.status == CLIENT_LEFT:
                 self._free_failed(exchange.body_bytes)
 

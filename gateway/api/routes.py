@@ -1,17 +1,22 @@
 """The route table."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from gateway.api import openai, operations, tgi, tokenizing
-from gateway.api.chat import ChatWire
-from gateway.api.completions import CompletionsWire
+import orjson
+
+from gateway.api import openai, openapi, operations, playground, tgi, tokenizing
+from gateway.api.body import Body
+from gateway.api.chat import ChatBody, ChatWire
+from gateway.api.completions import CompletionBody, CompletionsWire
 from gateway.api.exchange import Exchange
 from gateway.api.generation import generate
 from gateway.api.responses import ResponsesWire
+from gateway.api.responses_request import ResponsesBody
 from gateway.api.service import Service
-from gateway.config.settings import Key
+from gateway.config.settings import Key, Settings
 from gateway.core.errors import GatewayError
 from gateway.core.request import Json
 
@@ -22,26 +27,54 @@ Handler = Callable[[Service, Exchange, Key | None], Awaitable[None]]
 class Route:
     method: str
     path: str  # also its label in metrics and logs
+    summary: str
     handler: Handler
+    body: type[Body] | None = None  # what its handler validates; this is for /openapi.json
     error_body: Callable[[GatewayError], Json] = openai.error_body
     probe: bool = False  # needs no key, answers while draining, and is not logged
+    reply_type: str = "application/json"
 
+
+def routes_for(settings: Settings) -> list[Route]:
+    return ROUTES + _PLAYGROUND if settings.serves_playground else ROUTES
+
+
+async def _describe(service: Service, exchange: Exchange, key: Key | None) -> None:
+    await exchange.respond(200, await asyncio.to_thread(_description, service.settings, bool(key)))
+
+
+def _description(settings: Settings, keyed: bool) -> bytes:
+    return orjson.dumps(openapi.document(routes_for(settings), keyed))
+
+
+_get, _post = partial(Route, "GET"), partial(Route, "POST")
 
 ROUTES = [
-    Route("POST", "/v1/chat/completions", partial(generate, ChatWire)),
-    Route("POST", "/v1/completions", partial(generate, CompletionsWire)),
-    Route("POST", "/v1/responses", partial(generate, ResponsesWire)),
-    Route("GET", "/v1/models", operations.list_models),
-    Route("GET", "/v1/models/{id}", operations.show_model),
+    _post("/v1/chat/completions", "Answer a chat", partial(generate, ChatWire), ChatBody),
+    _post("/v1/completions", "Continue text", partial(generate, CompletionsWire), CompletionBody),
+    _post("/v1/responses", "Respond, statelessly", partial(generate, ResponsesWire), ResponsesBody),
+    _get("/v1/models", "List the models", operations.list_models),
+    _get("/v1/models/{id}", "Show a model", operations.show_model),
     *(
-        Route("POST", path, partial(generate, tgi.TgiWire), tgi.error_body)
-        for path in ("/generate", "/generate_stream", "/v1", "/")
+        _post(path, summary, partial(generate, tgi.TgiWire), tgi.GenerateBody, tgi.error_body)
+        for path, summary in (
+            ("/generate", "Continue text, as TGI does"),
+            ("/generate_stream", "Stream a continuation, as TGI does"),
+            ("/v1", "TGI's root route, for a base URL that ends in /v1"),
+            ("/", "TGI's root route"),
+        )
     ),
-    Route("GET", "/info", tgi.info, tgi.error_body),
-    Route("POST", "/tokenize", tokenizing.tokenize),
-    Route("POST", "/detokenize", tokenizing.detokenize),
-    Route("GET", "/tokenizer_info", tokenizing.tokenizer_info),
-    Route("GET", "/healthz", operations.health, probe=True),
-    Route("GET", "/readyz", operations.readiness, probe=True),
-    Route("GET", "/metrics", operations.metrics, probe=True),
+    _get("/info", "Describe the model, as TGI does", tgi.info, error_body=tgi.error_body),
+    _post("/tokenize", "Turn text into tokens", tokenizing.tokenize, tokenizing.TokenizeBody),
+    _post("/detokenize", "Turn tokens into text", tokenizing.detokenize, tokenizing.DetokenizeBody),
+    _get("/tokenizer_info", "Show special tokens and the template", tokenizing.tokenizer_info),
+    _get("/openapi.json", "This description", _describe),
+    _get("/healthz", "Whether the process is alive", operations.health, probe=True),
+    _get("/readyz", "Whether it takes requests", operations.readiness, probe=True),
+    _get("/metrics", "Prometheus metrics", operations.metrics, probe=True, reply_type="text/plain"),
+]
+_PLAYGROUND = [
+    # A browser cannot send a key for the page itself, which holds nothing of this gateway.
+    _get("/playground", "The playground", playground.page, probe=True, reply_type="text/html"),
+    _post("/playground/explain", "Answer a chat and explain it", playground.explain, ChatBody),
 ]

@@ -1,6 +1,7 @@
 """What the handlers share."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from gateway.api.keys import Keyring, may_use
 from gateway.api.limits import Limiter
@@ -10,6 +11,9 @@ from gateway.models.catalog import Catalog
 from gateway.models.model import Model
 from gateway.pipeline.answers import Pipeline
 
+if TYPE_CHECKING:
+    from gateway.tracing import Tracer
+
 
 @dataclass
 class Service:
@@ -18,6 +22,7 @@ class Service:
     pipeline: Pipeline
     keyring: Keyring
     limiter: Limiter
+    tracer: "Tracer | None" = None
     draining: bool = False  # readiness fails
     closed: bool = False  # and new requests are refused
 

@@ -220,6 +220,11 @@ class Settings(ModelOptions):
     """Larger answers are neither cached nor shared."""
     log_format: Literal["plain", "json"] = "plain"
     """Form of the log lines."""
+    playground: bool | None = None
+    """Serve a chat page that explains each answer at `/playground`. By default, only with
+    `local`."""
+    tracing: bool = False
+    """Export OpenTelemetry spans as the `OTEL_*` variables say. Needs the extra `otel`."""
     heartbeat: Seconds = 10
     """Seconds of silence after which a stream commits to 200 and sends a comment."""
     upload_timeout: Seconds = 30
@@ -249,6 +254,10 @@ class Settings(ModelOptions):
         if isinstance(models, dict) and all(isinstance(one, dict) for one in models.values()):
             return [{"name": name, **options} for name, options in models.items()]
         return models
+
+    @property
+    def serves_playground(self) -> bool:
+        return bool(self.local) if self.playground is None else self.playground
 
     def served_models(self) -> list[ModelOptions]:
         """Each model's own options over the top-level ones."""

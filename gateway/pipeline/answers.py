@@ -135,11 +135,20 @@ def _portable(request: Request) -> bool:
 def _plan(request: Request, origin: Origin, model: Model) -> tuple[Job, str | None]:
     """The job, and its cache key if it may be cached."""
     job = plan(request, origin, model)
-    policy = model.options.cache
+    if origin.cache != "bypass":
+        return job, key_of(job)
+    if origin.trace is not None:
+        origin.trace.jobs.append(job)
+    return job, None
+
+
+def key_of(job: Job) -> str | None:
+    """None if the model's policy keeps the answer out of the cache."""
+    policy = job.model.options.cache
     repeatable = job.sampling.greedy or job.sampling.seed is not None
-    if origin.cache == "bypass" or policy == "off" or (policy != "all" and not repeatable):
-        return job, None
-    return job, cache_key(request, job.prompts, job.profile.fingerprint, origin.caller)
+    if policy == "off" or (policy != "all" and not repeatable):
+        return None
+    return cache_key(job.request, job.prompts, job.profile.fingerprint, job.origin.caller)
 
 
 async def _replay(choices: list[Delta]) -> Deltas:

@@ -21,16 +21,19 @@ from gateway.pipeline.scoring import scored_prompt
 
 
 async def cleaned(job: Job, call: Call, index: int, deadline: float) -> Deltas:
-    request, profile = job.request, job.profile
+    request, profile, trace = job.request, job.profile, job.origin.trace
     splitter = _splitter(job, call)
     markers = profile.chat_markers if splitter else profile.markers
-    keep_tokens = request.logprobs is not None
+    keep_tokens = request.logprobs is not None or trace is not None
     cleaner = Cleaner(markers, request.stops, call.max_tokens, keep_tokens, splitter)
     prompt_tokens = call.prompt.tokens
     delta = Delta(index, echo=await _echo(job, index) if request.echo else "")
     unscored, abandoned = call.prefill, False
+    steps = _steps(job, call, index, deadline)
+    if trace is not None:
+        steps = trace.attempt(steps, job, index, cleaner, splitter)
     try:
-        async with aclosing(_steps(job, call, index, deadline)) as steps:
+        async with aclosing(steps):
             async for step in steps:
                 prompt_tokens = step.prompt_tokens or prompt_tokens
                 delta.text = cleaner.feed(step)

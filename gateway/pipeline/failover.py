@@ -69,9 +69,11 @@ class Attempts:
             return False
         # Leaving a dead replica for a live one adds no load. Every other retry does.
         if not (fresh and self.replica.available) or fault.code == "overloaded":
-            if (fault.retry_after or 0) > _LONGEST_WAIT or not model.retry_budget.spend():
+            asked = 0 if fresh else fault.retry_after or 0
+            if asked > _LONGEST_WAIT or not model.retry_budget.spend():
                 return False
-            await asyncio.sleep(random.uniform(0, _BACKOFF_SECONDS * 2**self._spent))
+            backoff = min(_LONGEST_WAIT, _BACKOFF_SECONDS * 2**self._spent)
+            await asyncio.sleep(asked + random.uniform(0, backoff))
         telemetry.retries(model.name, "failover" if midway else "retry").inc()
         return True
 
@@ -110,8 +112,9 @@ async def generate(job: Job, call: Call, affinity: bytes, deadline: float) -> St
     current: Call | None = call
     while current is not None:
         replica, fault = attempts.replica, None
+        steps = job.origin.send(replica, current, job.origin.forward, deadline, None)
         try:
-            async with aclosing(replica.generate(current, job.origin.forward, deadline)) as steps:
+            async with aclosing(steps):
                 async for step in steps:
                     if current is not call:
                         step.prompt_tokens = None  # it counts the answer so far as prompt

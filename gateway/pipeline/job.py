@@ -10,7 +10,8 @@ from gateway.dialects.base import Capabilities
 from gateway.models.model import Model
 from gateway.models.profile import Profile
 from gateway.models.prompt import render
-from gateway.upstream.replica import Replica
+from gateway.pipeline.trace import Trace
+from gateway.upstream.replica import Replica, Send
 
 CacheMode = Literal["use", "refresh", "bypass"]
 
@@ -28,6 +29,14 @@ class Origin:
     heavy: bool = False  # the body is large, so work on it leaves the event loop
     may_fall_back: bool = True
     charge: Callable[[int], None] | None = None  # counts tokens against the caller's limit
+    send: Send = Replica.generate
+    trace: Trace | None = None
+
+    def record(self) -> Trace:
+        """From now on the request bypasses the cache, and all that is done for it is kept."""
+        self.trace = Trace(self.send)
+        self.cache, self.send = "bypass", self.trace.send
+        return self.trace
 
 
 @dataclass(slots=True)

@@ -53,6 +53,8 @@ async def verified(
         if breach is None:
             yield _outgoing(unsent, calls_only=free and bool(answer.calls))
             return
+        if job.origin.trace is not None:
+            job.origin.trace.reject(index, f"{breach.param}: {breach.problem}")
         if free and not answer.calls:
             free = False
         else:

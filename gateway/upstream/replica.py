@@ -1,7 +1,7 @@
 """One backend server: what it is, whether it is well, and one generation on it."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ import orjson
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, GatewayError, Unreachable, backend_error
-from gateway.core.events import Step, Steps
+from gateway.core.events import Step, Steps, Token
 from gateway.core.request import Call, Json
 from gateway.dialects import DIALECTS
 from gateway.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
@@ -20,9 +20,14 @@ from gateway.upstream.transport import Connection, Endpoint
 log = logging.getLogger("gateway")
 T = TypeVar("T")
 Identity = tuple[str, str, str | None]
+Witness = Callable[[str, Json], None]  # is shown the path and the body of a call
+# `Replica.generate`, or something that wraps it to watch the call.
+Send = Callable[["Replica", Call, bytes, float, Witness | None], Steps]
+
+_MOST = 2**30 - 1  # above any token id or count
 
 # What reading a reply of the wrong shape raises.
-MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 def malformed(error: Exception) -> BackendFault:
@@ -102,11 +107,15 @@ class Replica:
         finally:
             self.endpoint.release(connection, finished=False)
 
-    async def generate(self, call: Call, headers: bytes, deadline: float) -> Steps:
+    async def generate(
+        self, call: Call, headers: bytes, deadline: float, witness: Witness | None = None
+    ) -> Steps:
         """Yields until a step that ends or pauses the answer. Closing it cancels the call."""
         dialect, options = self.dialect, self._options
         assert dialect is not None
         path, body = dialect.encode(call)
+        if witness is not None:
+            witness(path, body)
         due = min(deadline, monotonic() + options.first_token_timeout) if call.stream else deadline
         connection, finished = None, False
         self.load += 1
@@ -120,7 +129,7 @@ class Replica:
                 step = decoder.whole(parse_json(await connection.read_all(due)), connection.headers)
                 if not (step.end or step.paused):
                     raise decoder.cut_off()
-                yield step
+                yield _vetted(step)
                 return
             framer = Framer()
             while not finished:
@@ -174,12 +183,36 @@ def _refusal(dialect: Dialect, connection: Connection, body: bytes) -> GatewayEr
     return error
 
 
+def _vetted(step: Step) -> Step:
+    """Decoders pass a reply's values on as they are. Here a wrong one is still the replica's."""
+    _vet_tokens(step.tokens)
+    if step.prefill:
+        _vet_tokens(step.prefill)
+    count = step.prompt_tokens
+    if not (count is None or (type(count) is int and 0 <= count < _MOST)):
+        raise TypeError
+    return step
+
+
+def _vet_tokens(tokens: Sequence[Token]) -> None:
+    for token in tokens:
+        id, span = token.id, token.span
+        if not (
+            type(token.text) is str
+            and (id is None or (type(id) is int and 0 <= id < _MOST))
+            and (type(span) is int and 0 <= span < _MOST)
+        ):
+            raise TypeError
+        if token.top:
+            _vet_tokens(token.top)
+
+
 def _decode(decoder: Decoder, records: list[bytes]) -> tuple[Step, Exception | None]:
     """One step for all the records of a read. Tokens before an error still count."""
     merged = Step([])
     try:
         for record in records:
-            step = decoder.event(parse_json(record))
+            step = _vetted(decoder.event(parse_json(record)))
             if merged.tokens:
                 merged.tokens += step.tokens
                 step.tokens = merged.tokens

@@ -1,0 +1,93 @@
+"""`gateway doctor`: what a backend is, what goes wrong on it, and how to serve it."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import aclosing
+
+from gateway.config.settings import Settings
+from gateway.config.sources import flag_name, variable_name
+from gateway.core.errors import BackendFault
+from gateway.diagnosis.probes import Finding, Probes, Reply
+from gateway.diagnosis.session import Session, unusable
+from gateway.diagnosis.terminal import heading, printable
+from gateway.models.profile import Profile
+
+SETTINGS = ("backend_token", "dialect", "tokenizer", "backend_model")
+# Long enough to load a model. Nothing is retried, so that each answer is the backend's first.
+PATIENCE = {"total_timeout": 120, "retries": 0, "failover": False}
+
+_FAILURES = {
+    "No chat template is applied": Probes.template,
+    "A format is not kept": Probes.format,
+    "Stops, markers and finish reasons leak": Probes.endings,
+    "Evaluation harnesses break": Probes.harness,
+    "A tiny temperature gives NaN": Probes.temperature,
+}
+_SHOWN_CHARACTERS = 200
+
+
+async def examine(settings: Settings, say: Callable[[str], None]) -> bool:
+    """False if the backend failed one of the gateway's own calls."""
+    async with aclosing(Session(settings)) as session:
+        (model,) = session.service.catalog.models
+        await session.discover(model)
+        say("\n".join(map(printable, _facts(model.ready()))))
+        probes, findings = Probes(session, model), []
+        for number, (title, probe) in enumerate(_FAILURES.items(), 1):
+            try:
+                findings.append(await probe(probes))
+            except BackendFault as fault:
+                raise unusable(settings.backends[0], fault) from None
+            say(f"\n{heading(f'{number}. {title}')}")
+            say("\n".join(f"   {printable(line)}" for line in _evidence(findings[-1])))
+        seen = sum(bool(finding.faults) for finding in findings)
+        say(f"\nThe bare backend showed {seen} of the {len(findings)} failures.")
+        works = all(one.gateway.status < 500 for finding in findings for one in finding.trials)
+        if not works:
+            say("It also failed calls from the gateway. See its log before you serve it.")
+        say("\n".join(map(printable, _advice(settings, model.ready()))))
+        return works
+
+
+def _facts(profile: Profile) -> list[str]:
+    dialect, facts, source = profile.dialect, profile.dialect.facts, profile.template_source
+    return [
+        f"Dialect:  {dialect.name}",
+        f"Version:  {facts.version}",
+        f"Model:    {profile.name}" + f" ({facts.dtype})" * bool(facts.dtype),
+        f"Limits:   {profile.context or 'unknown'} tokens of context, "
+        f"{profile.max_input or 'unknown'} of prompt",
+        f"Template: from {source}" if profile.template else f"Template: none ({source})",
+    ]
+
+
+def _evidence(finding: Finding) -> Iterator[str]:
+    for trial in finding.trials:
+        yield f"Asked:     {trial.asked}"
+        yield f"  Bare:    {_shown(trial.bare)}"
+        yield f"  Gateway: {_shown(trial.gateway)}"
+    if finding.faults:
+        yield f"Verdict:   seen: {'; '.join(finding.faults)}"
+    else:
+        yield f"Verdict:   unclear: {finding.doubt}" if finding.doubt else "Verdict:   not seen"
+
+
+def _shown(reply: Reply) -> str:
+    text = reply.text[:_SHOWN_CHARACTERS] + "…" * (len(reply.text) > _SHOWN_CHARACTERS)
+    if reply.finish is None:
+        return f"{reply.status} {text}"
+    if reply.status != 200:
+        return f"{reply.status} {reply.finish}: {text}"
+    return f"200 {text!r} ({reply.finish}{', null logprobs' * reply.nan})"
+
+
+def _advice(settings: Settings, profile: Profile) -> Iterator[str]:
+    if profile.template is None:
+        yield "Chat needs a template: add --tokenizer with the model's Hub repository or folder."
+    command = ["gateway", "serve", "--backend", settings.backends[0]]
+    for name in SETTINGS:
+        if name != "backend_token" and (value := getattr(settings, name)):
+            command += [flag_name(name), value]
+    token = f"Put the backend's token in {variable_name('backend_token')}, then run:"
+    yield token if settings.backend_token else "To serve it, run:"
+    yield f"  {shlex.join(command)}"
