@@ -28,6 +28,7 @@ from gateway.dialects.base import (
 
 _OVER_INPUT = re.compile(r"\((\d+) tokens\) exceeds the maximum allowed length \((\d+)")
 _OVER_TOTAL = re.compile(r"context length is (\d+) .*?(\d+) tokens from the input .*?(\d+) tokens")
+_MOST_HELD = 32  # tokens, so that a long run of split characters still streams
 
 # What the dialect needs of /server_info, which has to wait for the scheduler.
 _SETTINGS = (
@@ -173,6 +174,8 @@ class _Decoder(Decoder):
         super().__init__(call)
         self._count = 0
         self._characters = 0
+        self._held: list[Token] = []
+        self._held_text = ""
 
     def event(self, event: Any) -> Step:
         if "error" in event:  # a stream answers 200 even to a request that it refuses
@@ -193,7 +196,16 @@ class _Decoder(Decoder):
         self._characters += len(text)
         if self._count != total:
             raise backend_error("left tokens out of its reply")
-        return Step(align(tokens, text.rstrip(BROKEN) if cause else text), cause, seen)
+        return Step(self._release(tokens, text, cause), cause, seen)
+
+    def _release(self, tokens: list[Token], text: str, cause: Cause | None) -> list[Token]:
+        """A record that ends inside a character lacks some text of its other tokens too."""
+        tokens, text = self._held + tokens, self._held_text + text
+        if not cause and 1 < len(tokens) < _MOST_HELD and tokens[-1].text.endswith(BROKEN):
+            self._held, self._held_text = tokens, text
+            return []
+        self._held, self._held_text = [], ""
+        return align(tokens, text.rstrip(BROKEN) if cause else text)
 
     def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:
         step = self.event(reply)
