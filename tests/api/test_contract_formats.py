@@ -20,6 +20,13 @@ def regex(value):
     return {"type": "regex", "value": value}
 
 
+def skip_unless_taken(served, wanted):
+    if wanted["type"] == "regex" and not served.backend.takes_regex:
+        pytest.skip("this engine refuses a regex")
+
+
+INTEGER = schema({"type": "integer"})
+
 # Format, a text that obeys it, and texts that do not.
 FORMATS = {
     "schema": (schema(NUMBER), '{"n": 1}', ["Sure!", '{"n":"x"}', '{"n": 1} ok', '{"n": 1']),
@@ -45,6 +52,7 @@ FORMATS = {
 @pytest.mark.parametrize("case", FORMATS)
 def test_only_text_that_obeys_the_format_is_an_answer(served, stream, case):
     wanted, good, bad_texts = FORMATS[case]
+    skip_unless_taken(served, wanted)
     served.backend.play(good[:1], good[1:])
     assert served.chat(response_format=wanted, stream=stream).outcome == (good, "stop")
     assert served.backend.call.grammar
@@ -55,23 +63,31 @@ def test_only_text_that_obeys_the_format_is_an_answer(served, stream, case):
         assert answer.status == 422 or stream
 
 
+def test_a_regex_is_enforced_or_refused(served):
+    answer = served.chat(response_format=regex("Hello .*"))
+    if served.backend.takes_regex:
+        assert answer.text == "Hello world" and served.backend.call.grammar
+    else:
+        assert answer.failure == (400, "unsupported_parameter") and served.backend.calls == []
+
+
 def test_a_sampled_answer_gets_three_attempts_with_other_seeds(served):
     served.backend.play_each(["no"], ["no"], ["123"], ["no"])
-    answer = served.chat(response_format=regex("[0-9]+"), seed=1)
+    answer = served.chat(response_format=INTEGER, seed=1)
     assert (answer.text, answer.counts[1]) == ("123", 2)
-    assert served.chat(response_format=regex("[0-9]+"), seed=1).failure == (422, "format_violation")
+    assert served.chat(response_format=INTEGER, seed=1).failure == (422, "format_violation")
     seeds = [call.seed for call in served.backend.calls]
     assert len(set(seeds)) == 3 and seeds[:3] == seeds[3:]
 
 
 def test_a_greedy_answer_is_not_tried_again(served):
-    assert served.chat(response_format=regex("[0-9]+"), temperature=0).status == 422
+    assert served.chat(response_format=INTEGER, temperature=0).status == 422
     assert len(served.backend.calls) == 1
 
 
 def test_a_stream_that_has_sent_text_is_not_restarted(served):
     served.backend.play("12", gate := Gate(), "x")
-    with served.open_stream(response_format=regex("[0-9]+")) as reply:
+    with served.open_stream(response_format=INTEGER) as reply:
         reply.read_text("12")
         gate.open()
         assert reply.finish().failure == (200, "format_violation")
@@ -89,6 +105,7 @@ def test_a_stream_that_has_sent_text_is_not_restarted(served):
     ],
 )
 def test_text_cut_by_the_limit(served, stream, wanted, script, passes):
+    skip_unless_taken(served, wanted)
     served.backend.play(*script, " ")
     answer = served.chat(response_format=wanted, max_tokens=2, stream=stream)
     if passes:

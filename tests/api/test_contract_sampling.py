@@ -135,16 +135,16 @@ def test_a_token_id_outside_the_vocabulary_is_a_400(served, prompt):
 
 
 def test_default_limits(served):
-    served.backend.play(*[" la"] * 200)
-    assert served.complete().outcome == (" la" * 16, "length")
-    assert served.chat().outcome == (" la" * 200, "stop")
-    assert served.chat(max_completion_tokens=3).outcome == (" la" * 3, "length")
+    served.backend.play(*[" la", " di"] * 100)
+    assert served.complete().outcome == (" la di" * 8, "length")
+    assert served.chat().outcome == (" la di" * 100, "stop")
+    assert served.chat(max_completion_tokens=3).outcome == (" la di la", "length")
 
 
 def test_a_default_limit_shrinks_to_what_the_context_leaves(served, stream):
     served.backend.play(*[" la"] * 200)
-    prompt = " la" * (served.backend.context - 5)
-    assert served.complete(prompt, stream=stream).outcome == (" la" * 5, "length")
+    prompt = " la" * (served.backend.context - 6)
+    assert served.complete(prompt, stream=stream).outcome == (" la" * 6, "length")
     answer = served.chat(prompt.removeprefix(" la" * CHAT_OVERHEAD), stream=stream)
     assert answer.usage["total_tokens"] == served.backend.context
     assert answer.choice.finish == "length"
@@ -159,7 +159,7 @@ def test_overflow_is_a_400_with_the_numbers(served, stream, spare, fields):
     assert answer.failure == (400, "context_length_exceeded")
     message = answer.error["message"]
     assert "prompt is too long" in message and str(size) in message
-    assert str(context) in message or str(context - 1) in message
+    assert str(context) in message or str(context - served.backend.least_room) in message
 
 
 def test_a_limit_that_just_fits_is_accepted(served):
@@ -167,6 +167,6 @@ def test_a_limit_that_just_fits_is_accepted(served):
 
 
 def test_prompt_scores_that_the_backend_cannot_give_are_a_400(served, engine):
-    if engine == "tgi-1.4":
+    if engine == "tgi-1.4" or served.backend.scores_prompts:
         pytest.skip("this backend can score a prompt")
     assert served.complete(echo=True, logprobs=1, max_tokens=1).status == 400

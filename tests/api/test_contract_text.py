@@ -36,8 +36,8 @@ ANSWERS = {
     "stop is not a regex": (["ab", "a.", "c"], {"stop": ["a."]}, "ab", "stop", 2),
     "stop of split bytes": (["5", *EURO, "x"], {"stop": ["€"]}, "5", "stop", 3),
     "long stop": (
-        ["a", *"x" * 400, "b"],
-        {"stop": ["x" * 400], "max_tokens": 500},
+        ["a", *"xy" * 200, "b"],
+        {"stop": ["xy" * 200], "max_tokens": 500},
         "a",
         "stop",
         401,
@@ -69,6 +69,8 @@ ANSWERS = {
 @pytest.mark.parametrize("case", ANSWERS)
 def test_answer_is_the_same_on_both_routes_streamed_or_not(served, case):
     script, fields, text, finish, generated = ANSWERS[case]
+    if case == "special spelling" and not served.backend.marks_specials:
+        text = "cp "  # nothing tells it from the token
     served.backend.play(*script)
     for ask in (served.chat, served.complete):
         for stream in (False, True):
@@ -123,20 +125,22 @@ def test_only_what_could_begin_a_stop_is_held_back(served):
 def test_an_ending_that_the_backend_misses_cancels_its_call(served, script, stop):
     served.backend.play(*script, Gate())
     assert served.chat(stream=True, stop=stop).outcome == ("a j", "stop")
-    if END_OF_TURN not in served.backend.call.stops:
-        served.backend.call.wait_for_hang_up()
+    call = served.backend.call
+    if not (call.ended_at_stop or END_OF_TURN in call.stops):
+        call.wait_for_hang_up()
 
 
 def test_a_stop_that_the_backend_is_not_given_cancels_an_unstreamed_call(served):
     served.backend.play("a", "9", Gate())
-    assert served.chat(stop=[*"123456789"]).outcome == ("a", "stop")
+    assert served.chat(stop=[*(f"<{n}>" for n in range(40)), "9"]).outcome == ("a", "stop")
     served.backend.call.wait_for_hang_up()
 
 
 def test_the_backend_streams_only_for_a_caller_who_does(served, engine, stream):
     served.chat(stream=stream)
     # Or to watch for an end token that the backend neither knows nor can be told.
-    assert served.backend.call.stream is (stream or engine == "llamacpp-tokenizer")
+    watches = not served.backend.takes_stops and engine != "llamacpp"  # which has no files
+    assert served.backend.call.stream is (stream or watches)
 
 
 def test_usage_is_sent_only_to_streams_that_ask(served):
@@ -171,6 +175,8 @@ def test_echo_keeps_the_prompt_as_it_came(served, stream):
     ],
 )
 def test_garbage_and_silence_are_422(served, stream, script, code):
+    if getattr(script[0], "ends", False) and not served.backend.scores_end_token:
+        code = "empty_output"
     served.backend.play(*script)
     for ask in (served.chat, served.complete):
         assert ask(stream=stream, max_tokens=4).failure == (422, code)
@@ -229,8 +235,12 @@ def test_completion_logprobs(served, stream, alternatives):
 
 def test_an_impossible_alternative_gets_the_floor(served, stream):
     served.backend.play(Token("a", top=(Token("a"), Token("b", float("-inf")))))
-    (entry,) = served.chat(logprobs=True, top_logprobs=2, stream=stream).choice.logprobs
-    assert [one["logprob"] for one in entry["top_logprobs"]] == [-0.5, -9999.0]
+    answer = served.chat(logprobs=True, top_logprobs=2, stream=stream)
+    if served.backend.writes_infinity:
+        (entry,) = answer.choice.logprobs
+        assert [one["logprob"] for one in entry["top_logprobs"]] == [-0.5, -9999.0]
+    else:
+        assert answer.failure == (502, "backend_error")
 
 
 def test_logprob_bytes_of_a_split_character(served, stream):

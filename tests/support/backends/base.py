@@ -48,6 +48,13 @@ class Backend(Server):
     honours: frozenset  # optional request fields that it applies as OpenAI means them
     max_top_logprobs = 20
     merges_partial_characters = False
+    takes_stops = True
+    takes_regex = True
+    scores_prompts = False  # with alternatives
+    least_room = 1  # tokens of the context that a prompt must leave free
+    marks_specials = True  # its tokens come with ids or flags
+    scores_end_token = True
+    writes_infinity = True  # a logprob of minus infinity does not fail the call
 
     def __init__(self, model=None, context=4096, token=None):
         super().__init__()

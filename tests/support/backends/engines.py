@@ -1,7 +1,10 @@
 """The set-ups that the contract tests run over. A new engine needs a line here."""
 
 from tests.support.backends.llamacpp import LlamaCpp
+from tests.support.backends.ollama import Ollama
+from tests.support.backends.sglang import SGLang
 from tests.support.backends.tgi import Tgi
+from tests.support.backends.vllm import Vllm
 
 
 def _with_tokenizer(backend):
@@ -16,6 +19,10 @@ ENGINES = {
     ),
     "llamacpp": lambda **options: (LlamaCpp(**options), {}),
     "llamacpp-tokenizer": lambda **options: _with_tokenizer(LlamaCpp(**options)),
+    "vllm": lambda **options: (Vllm(**options), {}),
+    "sglang": lambda **options: (SGLang(**options), {}),
+    "sglang-incremental": lambda **options: (SGLang(incremental=True, **options), {}),
+    "ollama": lambda **options: _with_tokenizer(Ollama(**options)),
 }
 
 

@@ -36,6 +36,7 @@ class LlamaCpp(Backend):
         | {"logit_bias"}
     )
     merges_partial_characters = True
+    takes_stops = False
     faults = MappingProxyType(
         {
             Fault.ERROR: _error(500, "server_error", "Compute error."),

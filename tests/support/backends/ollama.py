@@ -34,6 +34,7 @@ class Ollama(Backend):
     generation_paths = ("/api/generate",)
     open_paths = ()
     honours = frozenset({"top_k", "min_p"})
+    takes_stops = False
     takes_regex = False
     marks_specials = False
     scores_end_token = False

@@ -114,6 +114,7 @@ class Call:
     stops: list = field(default_factory=list)
     grammar: object = None  # None when nothing constrains the output
     refusal: str | None = None
+    ended_at_stop: bool = False  # set by engines that match a stop inside a token
     hung_up: threading.Event = field(default_factory=threading.Event)
 
     def wait_for_hang_up(self):

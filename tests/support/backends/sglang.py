@@ -127,7 +127,7 @@ class SGLang(Backend):
         if call.stream:
             exchange.begin_stream()
         given = call.body["sampling_params"]
-        decoder, output, text, sent = utf8_decoder(), [], "", (0, 0)
+        decoder, output, text, shown, sent = utf8_decoder(), [], "", "", (0, 0)
         async for token in tokens:
             output.append(token)
             if not (token.special and given.get("skip_special_tokens", True)):
@@ -137,15 +137,16 @@ class SGLang(Backend):
             elif not call.stream or len(output) % self.tokens_per_record:
                 continue
             first, characters = sent
+            shown = shown if decoder.getstate()[0] else text  # it waits for a whole character
             meta = {"id": "1", "finish_reason": reason and (self.finish_reason or reason)}
             meta |= {"prompt_tokens": len(call.prompt_ids), "completion_tokens": len(output)}
             meta |= _logprobs(call, output[first:])
             ids = [one.id for one in output[first:]]
-            record = {"text": text[characters:], "output_ids": ids, "meta_info": meta}
+            record = {"text": shown[characters:], "output_ids": ids, "meta_info": meta}
             if not call.stream:
                 return await exchange.send_json(200, record)
             await exchange.send_event(record)
-            sent = (len(output), len(text)) if self.incremental else sent
+            sent = (len(output), len(shown)) if self.incremental else sent
             if reason:
                 return await exchange.send_chunk("data: [DONE]\n\n", last=True)
         return None
@@ -155,6 +156,7 @@ class SGLang(Backend):
         longest = max((len(stop.encode()) for stop in call.stops), default=0)
         tail = b"".join(token.utf8 for token in output[-longest - 1 :]).decode(errors="replace")
         if matched := [stop for stop in call.stops if stop in tail]:
+            call.ended_at_stop = True
             return {"type": "stop", "matched": matched[0]}
         last = output[-1]
         if last.ends or last.id in call.body["sampling_params"].get("stop_token_ids", ()):

@@ -139,6 +139,7 @@ class Vllm(Backend):
         if found := [(start + len(stop), stop) for start, stop in ends if start >= 0]:
             assert call.body["include_stop_str_in_output"], "the text would lag behind the tokens"
             end, stop = min(found)
+            call.ended_at_stop = True
             return text[:end], "stop", stop
         if token.ends or token.id in call.body.get("stop_token_ids", ()):
             return text, "stop", None if token.ends else token.id
