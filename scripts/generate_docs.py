@@ -1,0 +1,85 @@
+"""Rewrites the generated blocks of the docs. Run it with the project's Python."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from pathlib import Path
+
+from gateway.core.request import Sampling
+from gateway.dialects import DIALECTS
+from gateway.dialects.base import Capabilities
+
+DOCS = Path(__file__).parents[1] / "docs"
+BLOCK = re.compile(r"(<!-- generated: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+NEWEST = (999,)
+# Enough to meet every version at which a dialect's capabilities change.
+VERSIONS = [(a, b, c) for a in range(5) for b in range(60) for c in range(20)]
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |\n" for row in (head, *rows)]
+    return "".join([lines[0], "|---" * len(head) + "|\n", *lines[1:]])
+
+
+def treatment(can: Capabilities) -> dict[str, str]:
+    """What becomes of each part of a request."""
+
+    def sent(able: bool, otherwise: str = "refused") -> str:
+        return "forwarded" if able else otherwise
+
+    hints = [one.name for one in fields(Sampling) if one.name not in ("temperature", "logit_bias")]
+    return {
+        "`temperature`": "forwarded",
+        **{f"`{name}`": sent(name in can.hints, "ignored") for name in hints},
+        "`logit_bias`": sent(can.logit_bias),
+        "`stop`": f"gateway, and {can.stops} forwarded" if can.stops else "gateway",
+        "`n`, batches": "gateway",
+        "Token-id prompts": sent(can.token_ids, "gateway"),
+        "`top_logprobs`": sent(can.top_logprobs),
+        "Prompt logprobs": sent(can.prompt_logprobs),
+        "Their alternatives": sent(can.prompt_top_logprobs),
+        "JSON formats, forced calls": sent(can.json_schema),
+        "Regex formats": sent(can.regex),
+        "`adapter_id`": sent(can.adapters),
+    }
+
+
+def column(name: str) -> dict[str, str]:
+    """The newest version's treatment, with the version that changed it and what came before."""
+    capabilities = DIALECTS[name].capabilities
+    cells = treatment(capabilities(NEWEST))
+    before = capabilities(VERSIONS[0])
+    for version in VERSIONS:
+        if (now := capabilities(version)) != before:
+            old, new = treatment(before), treatment(now)
+            for row in cells:
+                if old[row] != new[row]:
+                    cells[row] += f" ({old[row]} before {'.'.join(map(str, version))})"
+            before = now
+    return cells
+
+
+def capabilities() -> str:
+    columns = [column(name) for name in DIALECTS]
+    rows = [[row, *(cells[row] for cells in columns)] for row in columns[0]]
+    return table(["", *(f"`{name}`" for name in DIALECTS)], rows)
+
+
+GENERATORS: dict[str, Callable[[], str]] = {"capabilities": capabilities}
+
+
+def regenerated(page: str) -> str:
+    return BLOCK.sub(lambda block: f"{block[1]}{GENERATORS[block[2]]()}{block[3]}", page)
+
+
+def main() -> None:
+    for path in sorted(DOCS.glob("*.md")):
+        page = path.read_text(encoding="utf-8")
+        if (fresh := regenerated(page)) != page:
+            path.write_text(fresh, encoding="utf-8")
+            print(f"Rewrote {path}")
+
+
+if __name__ == "__main__":
+    main()
