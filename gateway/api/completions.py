@@ -1,6 +1,6 @@
 """POST /v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Annotated, cast
 
@@ -87,14 +87,13 @@ class CompletionsWire(ChoicesWire):
         # Harnesses slice an echoed list by position, so it keeps every generated token.
         generated = delta.tokens if self.request.echo else shown_tokens(delta.tokens)
         tokens = [*delta.prefill, *generated]
-        prompt_offsets = _offsets(delta.prefill, 0)[:-1]
         *offsets, end = _offsets(generated, self._offsets.get(delta.index, 0) + len(delta.echo))
         self._offsets[delta.index] = end
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [_alternatives(token) for token in tokens],
-            "text_offset": [min(offset, len(delta.echo)) for offset in prompt_offsets] + offsets,
+            "text_offset": [*_prompt_offsets(delta.prefill, delta.echo), *offsets],
         }
 
 
@@ -102,11 +101,22 @@ def _offsets(tokens: Sequence[Token], start: int) -> list[int]:
     return list(accumulate((len(visible_text(token)) for token in tokens), initial=start))
 
 
+def _prompt_offsets(tokens: Sequence[Token], prompt: str) -> Iterator[int]:
+    at = 0
+    for token in tokens:
+        yield min(at, len(prompt))
+        # SentencePiece puts a space before the first word.
+        added = token.text.startswith(" ") and not prompt.startswith(token.text, at)
+        at += len(token.text) - added
+
+
 def _alternatives(token: Token) -> Json | None:
     """The likeliest tokens and the chosen one. Of two that read the same, the likelier stands."""
     if token.logprob is None:
         return None
     alternatives: Json = {}
-    for one in sorted((*token.top, token), key=lambda one: -(one.logprob or 0)):
+    # The backend may list the chosen token too, spelled its own way.
+    others = [one for one in token.top if (one.id, one.logprob) != (token.id, token.logprob)]
+    for one in sorted((token, *others), key=lambda one: -(one.logprob or 0)):
         alternatives.setdefault(one.text, one.logprob)
     return alternatives

@@ -55,6 +55,12 @@ def _model(service: Service, exchange: Exchange, key: Key | None, name: str | No
     return model
 
 
+def _knows_tokens(profile: Profile) -> bool:
+    """A backend's own route is not enough: a BOS that it adds has to be recognised."""
+    tokenizing = profile.tokenizing
+    return tokenizing.vocabulary is not None or (tokenizing.remote and bool(profile.named_tokens))
+
+
 async def tokenize(service: Service, exchange: Exchange, key: Key | None) -> None:
     body, profile, encoder = await _read(TokenizeBody, service, exchange, key)
     text = body.inputs if body.prompt is None else body.prompt
@@ -62,10 +68,13 @@ async def tokenize(service: Service, exchange: Exchange, key: Key | None) -> Non
         raise invalid("prompt", "prompt: Field required.")
     if len(text) > MAX_CHARACTERS:
         raise invalid("prompt", f"prompt: at most {MAX_CHARACTERS} characters at a time.")
-    if not profile.tokenizing.possible:
+    bare = body.add_special_tokens is False
+    if not (_knows_tokens(profile) if bare else profile.tokenizing.possible):
         raise unsupported("prompt", _NO_TOKENIZER)
-    bos = "" if body.add_special_tokens is False else profile.tokenizing.bos
-    ids = await encoder.encode(bos + text.removeprefix(bos)) if bos or text else []
+    if bare:
+        ids = await encoder.encode(text) if text else []
+    else:
+        ids = await encoder.with_bos(text) if text or profile.tokenizing.bos else []
     if body.prompt is None:
         return await exchange.respond_json(await asyncio.to_thread(_tgi_tokens, ids, text, profile))
     reply = {"tokens": ids, "count": len(ids), "max_model_len": profile.context}
@@ -96,7 +105,7 @@ async def detokenize(service: Service, exchange: Exchange, key: Key | None) -> N
 
 async def tokenizer_info(service: Service, exchange: Exchange, key: Key | None) -> None:
     profile = _model(service, exchange, key, None).ready()
-    if not (profile.tokenizing.possible and "eos_token" in profile.named_tokens):
+    if not (_knows_tokens(profile) and "eos_token" in profile.named_tokens):
         raise GatewayError("not_found", _NO_TOKENIZER)  # lm-eval then loads its own
     await exchange.respond_json(
         dict.fromkeys(("bos_token", "pad_token", "unk_token"))

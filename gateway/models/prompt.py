@@ -63,12 +63,20 @@ class Encoder:
         if not rendered:
             self._refuse_triggers(source)
         await self._refuse_if_huge(source)
+        if self._profile.sends_ids:
+            ids = await self.with_bos(source, marked=rendered and MARK in source)
+            return Prompt(unmark(source) if rendered else source, ids, len(ids))
         bos = self._tokenizing.bos
         text = source.removeprefix(bos)
-        if self._profile.sends_ids:
-            ids = await self._ids(bos + text, marked=rendered and MARK in text)
-            return Prompt(unmark(source) if rendered else source, ids, len(ids))
         return await self._from_text(text if self._tokenizing.backend_adds_bos else bos + text)
+
+    async def with_bos(self, text: str, marked: bool = False) -> list[int]:
+        """The ids of the text, which start with one BOS if the model wants one."""
+        bos = self._tokenizing.bos
+        if self._vocabulary and not text.startswith(bos):
+            # After BOS's spelling, SentencePiece would put no space before the first word.
+            return await self.encode(bos) + await self._ids(text, marked)
+        return await self._ids(bos + text.removeprefix(bos), marked)
 
     async def truncated(self, text: str, keep: int) -> RawPrompt:
         """The text, or the ids of its end if it has more than `keep` tokens. BOS stays."""
