@@ -96,6 +96,7 @@ async def build_profile(
     context = min(filter(None, (options.context_length, facts.context)), default=None)
     defaults = options.defaults.model_dump(exclude_none=True)
     identity = [
+        options.name,  # two backends may both call their weights /data/model
         *(dialect.name, facts.model_id, facts.revision, facts.dtype, context),
         *(template and template.source, sorted(markers.ends), sorted(markers.stripped)),
         *(tokenizing.bos, defaults, options.on_empty, options.template_inputs, options.family),
