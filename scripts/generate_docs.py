@@ -4,7 +4,13 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from gateway.config.settings import Key, ModelOptions, Settings
+from gateway.config.sources import LISTS, flag_name
 from gateway.core.request import Sampling
 from gateway.dialects import DIALECTS
 from gateway.dialects.base import Capabilities
@@ -66,7 +72,34 @@ def capabilities() -> str:
     return table(["", *(f"`{name}`" for name in DIALECTS)], rows)
 
 
-GENERATORS: dict[str, Callable[[], str]] = {"capabilities": capabilities}
+def setting_row(name: str, field: FieldInfo) -> list[str]:
+    default = None if field.is_required() else field.default
+    shown = "" if default in (None, []) or isinstance(default, BaseModel) else f"`{default}`"
+    meaning = " ".join((field.description or "").split())
+    if get_origin(field.annotation) is Literal:
+        meaning += f" One of {', '.join(f'`{one}`' for one in get_args(field.annotation))}."
+    flag = f" (`{flag_name(name)}`)" if name in LISTS else ""
+    return [f"`{name}`{flag}", shown.lower() if isinstance(default, bool) else shown, meaning]
+
+
+def settings() -> str:
+    own = {n: one for n, one in Settings.model_fields.items() if n not in ModelOptions.model_fields}
+    sections = [
+        ("The gateway", "", own),
+        ("A model", f"{ModelOptions.__doc__}\n\n", ModelOptions.model_fields),
+        ("A key", "Each entry of `keys`.\n\n", Key.model_fields),
+    ]
+    return "\n".join(
+        f"## {title}\n\n{lead}"
+        + table(
+            ["Setting", "Default", "Meaning"],
+            [setting_row(name, field) for name, field in listed.items()],
+        )
+        for title, lead, listed in sections
+    )
+
+
+GENERATORS: dict[str, Callable[[], str]] = {"capabilities": capabilities, "settings": settings}
 
 
 def regenerated(page: str) -> str:

@@ -133,7 +133,8 @@ class ModelOptions(Section):
     context_length: Count | None = None
     """Tokens of prompt plus answer, when the backend reports none or too many."""
     defaults: Defaults = Defaults()
-    """Sampling values and `max_tokens` for requests that leave them out."""
+    """For requests that leave them out: `temperature`, `top_p`, `top_k`, `min_p`, the three
+    penalties and `max_tokens`."""
     on_empty: Literal["error", "allow"] = "error"
     """Whether an empty answer is a 422 or a 200."""
     template_inputs: bool = False
