@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -17,13 +18,16 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     generate_latest,
     multiprocess,
 )
 
+from gateway.core.errors import STATUS
 from gateway.core.request import Json
 
 _SECONDS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_WITHDRAWN = -1  # workers share their series through files, from which none can be removed
 
 # Label values come from the route table and the settings, never from a request.
 _requests = Counter("gateway_requests", "Requests answered.", ["route", "model", "status"])
@@ -42,7 +46,7 @@ in_flight = Gauge("gateway_requests_in_flight", "Open requests.", multiprocess_m
 queued = Gauge(
     "gateway_requests_queued", "Waiting for admission.", ["model"], multiprocess_mode="livesum"
 )
-replicas = Gauge(
+_replicas = Gauge(
     "gateway_replicas", "Replicas by health.", ["model", "state"], multiprocess_mode="livemax"
 )
 
@@ -62,8 +66,9 @@ repairs, retries = cache(_repairs.labels), cache(_retries.labels)
 
 def announce_model(model: str) -> None:
     """Start its series at zero, so that `rate` and `increase` see the first event."""
-    for code in ("nan_output", "empty_output", "format_violation"):
-        _errors_by(model, code)
+    for code, status in STATUS.items():
+        if status == 422 or status >= 500:
+            _errors_by(model, code)
     for result in ("hit", "shared", "miss", "bypass"):
         _cache_by(model, result)
     for kind in ("stop_trimmed", "special_token_stripped", "format_retried"):
@@ -73,12 +78,31 @@ def announce_model(model: str) -> None:
     queued.labels(model)
 
 
+def count_replicas(model: str, healthy: int, unhealthy: int) -> None:
+    _replicas.labels(model, "healthy").set(healthy)
+    _replicas.labels(model, "unhealthy").set(unhealthy)
+
+
+def withdraw_replicas(model: str) -> None:
+    """A name that the model no longer has must not look like a model without replicas."""
+    count_replicas(model, _WITHDRAWN, _WITHDRAWN)
+
+
+class _Current:
+    """Every worker's series, without the withdrawn ones."""
+
+    def collect(self) -> Iterable[Metric]:
+        registry = REGISTRY
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        for metric in registry.collect():
+            metric.samples = [one for one in metric.samples if one.value != _WITHDRAWN]
+            yield metric
+
+
 def scrape() -> bytes:
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-        return generate_latest(REGISTRY)
-    registry = CollectorRegistry()
-    multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    return generate_latest(registry)
+    return generate_latest(_Current())
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """A model's tokenizer files, from a folder or the Hugging Face Hub."""
 
+import errno
 import json
 import re
 from dataclasses import dataclass, field
@@ -64,6 +65,11 @@ def _download(repository: str, revision: str | None) -> Path:
             "gated (set HF_TOKEN)"
         ) from None
     except Exception as error:  # the client's network errors have no common base
+        if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.ENOSPC):
+            raise HubUnreachable(
+                f"the files of {repository} cannot be saved ({error.strerror}); "
+                "set HF_HOME to a writable folder"
+            ) from None
         raise HubUnreachable(
             f"{repository} is not a folder here, and the Hub did not give it "
             f"({type(error).__name__})"

@@ -59,13 +59,16 @@ class Model:
     async def run(self, found: Callable[["Model"], None]) -> NoReturn:
         """Watch the replicas until cancelled, and call `found` whenever the model is new."""
         checked = asyncio.Event()
+        self._publish_health()  # a DNS name that never resolves leads to no check
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.pool.watch(checked.set))
             while True:
                 await checked.wait()
                 checked.clear()
-                before = self.profile
+                before, old_name = self.profile, self.name
                 await self._refresh()
+                if self.name != old_name:
+                    telemetry.withdraw_replicas(old_name)
                 if self.profile and self.profile is not before:
                     telemetry.announce_model(self.name)
                     if not before or before.fingerprint != self.profile.fingerprint:
@@ -75,8 +78,7 @@ class Model:
     def _publish_health(self) -> None:
         # Until its name is known the model has the empty label, which alerts must see too.
         healthy = sum(replica.available for replica in self.pool.serving())
-        telemetry.replicas.labels(self.name, "healthy").set(healthy)
-        telemetry.replicas.labels(self.name, "unhealthy").set(len(self.pool.replicas) - healthy)
+        telemetry.count_replicas(self.name, healthy, len(self.pool.replicas) - healthy)
 
     async def _refresh(self) -> None:
         leader = self.pool.leader()
