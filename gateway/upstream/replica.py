@@ -69,6 +69,7 @@ class Replica:
             log.warning("Waiting for %s: %s", self.endpoint.url, problem)
         elif not problem and self.problem and self.checked:
             log.info("%s is up", self.endpoint.url)
+            self.breaker.succeeded()  # the outage explains its failures, and is over
         self.problem, self.checked = problem or None, True
         return fault
 
