@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NoReturn
-from urllib.parse import urlsplit, urlunsplit
+from urllib.parse import urlsplit
 
 from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.cluster import ClusterNode
@@ -27,7 +27,13 @@ log = logging.getLogger("gateway")
 
 _CONNECTIONS = 32
 _CHECK_SECONDS = 1.0
+_EVERY_SHARD = {"target_nodes": RedisCluster.PRIMARIES}
 _COMPLAINT_SECONDS = 60.0
+_FORMS = (
+    "the URL has a wrong port, database or option. Write redis://host:6379/0, "
+    "redis+sentinel://host1:26379,host2:26379/service/0 or redis+cluster://host1:6379,host2:6379, "
+    "and percent-encode the password"
+)
 _FAILURES = (RedisError, RedisClusterException, OSError)
 
 
@@ -42,8 +48,9 @@ class RedisLink:
         self._complain_at = 0.0
         try:
             self._client = _connect(url, timeout)
-        except (ValueError, TypeError, RedisError, RedisClusterException) as error:
-            raise SetupError(f"redis: the URL cannot be used ({type(error).__name__})") from None
+        except (ValueError, TypeError, RedisError, RedisClusterException):
+            # The error's own text may quote the password.
+            raise SetupError(f"redis: {_FORMS}") from None
 
     @property
     def address(self) -> str:
@@ -72,7 +79,8 @@ class RedisLink:
     def _lost(self, error: Exception) -> None:
         if self.up and monotonic() > self._complain_at:
             self._complain_at = monotonic() + _COMPLAINT_SECONDS
-            log.warning("Redis is away, so answers are not cached for now: %r", error)
+            reason = str(error) or type(error).__name__
+            log.warning("Redis is away, so nothing is cached and limits are local: %s", reason)
         self.up = False
         telemetry.redis_up().set(0)
 
@@ -90,7 +98,7 @@ class RedisLink:
         client = self._client if self.up else _connect(self._url, self._timeout)
         try:
             async with asyncio.timeout(max(2.0, self._timeout)):
-                await client.execute_command("PING")
+                await client.ping(**_EVERY_SHARD if isinstance(client, RedisCluster) else {})
         except _FAILURES as error:
             self._lost(error)
             stale = client
@@ -123,25 +131,30 @@ def _connect(url: str, timeout: float) -> Any:
         "protocol": 2,
     }
     if not mode:
-        client: Any = Redis.from_url(url, **patience)
-        client.connection_pool.make_connection()  # refuses unknown options in the URL
-        return client
+        return _checked(Redis.from_url(url, **patience))
     login, at, hosts = parts.netloc.rpartition("@")
     default_port = 26379 if mode == "sentinel" else 6379
     nodes = [urlsplit(f"//{host}") for host in hosts.split(",")]
     addresses = [(node.hostname or "localhost", node.port or default_port) for node in nodes]
-    service, _, database = parts.path.strip("/").partition("/")
-    path = database if mode == "sentinel" else ""
-    options: dict[str, Any] = dict(
-        parse_url(urlunsplit((scheme, login + at, path, parts.query, "")))
-    )
+    options: dict[str, Any] = dict(parse_url(f"{scheme}://{login}{at}?{parts.query}"))
     options.pop("connection_class", None)
     tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
     common: dict[str, Any] = patience | tls | ({"ssl": True} if scheme == "rediss" else {})
+    path = parts.path.strip("/")
     if mode == "cluster":
-        return RedisCluster(
-            startup_nodes=[ClusterNode(*one) for one in addresses], **options | common
-        )
-    watching = common | {"password": options.pop("sentinel_password", None)}
-    sentinel = Sentinel(addresses, sentinel_kwargs=watching | {"socket_timeout": timeout})
-    return sentinel.master_for(service or "mymaster", **options | common)
+        startup = [ClusterNode(*one) for one in addresses]
+        options.setdefault("db", int(path or 0))
+        return RedisCluster(startup_nodes=startup, **options | common)
+    service, _, database = path.partition("/")
+    login_to_sentinels = {
+        name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")
+    }
+    watching = common | login_to_sentinels | {"socket_timeout": timeout}
+    options.setdefault("db", int(database or 0))
+    sentinel = Sentinel(addresses, sentinel_kwargs=watching)
+    return _checked(sentinel.master_for(service or "mymaster", **options | common))
+
+
+def _checked(client: Any) -> Any:
+    client.connection_pool.make_connection()  # refuses unknown options in the URL
+    return client

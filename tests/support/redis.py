@@ -5,6 +5,7 @@ import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import redis
 from redis.backoff import NoBackoff
@@ -21,7 +22,7 @@ def free_port():
 
 
 class RedisServer:
-    def __init__(self, folder, args):
+    def __init__(self, folder, args, config=None):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis(
@@ -30,6 +31,10 @@ class RedisServer:
         self.process = None
         self._command = [program("redis-server"), "--port", str(self.port), "--bind", "127.0.0.1"]
         self._command += ["--dir", folder, "--save", "", *map(str, args)]
+        if config:  # Sentinel needs a file that it can rewrite
+            path = Path(folder) / "redis.conf"
+            path.write_text(config)
+            self._command.insert(1, str(path))
 
     def start(self):
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
@@ -63,9 +68,9 @@ class RedisServer:
 
 
 @contextmanager
-def run_redis(*args):
+def run_redis(*args, config=None):
     with tempfile.TemporaryDirectory(prefix="redis-") as folder:
-        server = RedisServer(folder, args)
+        server = RedisServer(folder, args, config)
         try:
             server.start()
             yield server

@@ -1,0 +1,18 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+pytest.register_assert_rewrite("tests.fleet.replicas")
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "stream"])
+def stream(request):
+    return request.param
+
+
+@pytest.fixture
+def background():
+    """Starts a call on another thread, and gives its future."""
+    pool = ThreadPoolExecutor(64)
+    yield pool.submit
+    pool.shutdown(wait=False, cancel_futures=True)
