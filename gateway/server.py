@@ -8,9 +8,12 @@ import os
 import resource
 import signal
 import socket
+import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import wait
 from time import monotonic, sleep
 from types import FrameType
@@ -28,19 +31,26 @@ from gateway.telemetry import configure_logging
 
 log = logging.getLogger("gateway")
 
+Listener = Callable[[], socket.socket]  # called when a process is ready for connections
+
 _BACKLOG = 4096
 _MAX_HEAD_BYTES = 128 * 1024
 # Longer than load balancers keep an idle connection, so that it is never closed under them.
 _KEEP_ALIVE_SECONDS = 75
 _RESTART_SECONDS = 1
+_LAST_CALL_SECONDS = 0.5
 
 
-def listen(settings: Settings) -> socket.socket:
+def listen(settings: Settings, reuse_port: bool = False) -> socket.socket:
     address = (settings.host.strip("[]"), settings.port)
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server(
-            address, family=family, backlog=_BACKLOG, dualstack_ipv6=address[0] == "::"
+            address,
+            family=family,
+            backlog=_BACKLOG,
+            reuse_port=reuse_port,
+            dualstack_ipv6=address[0] == "::",
         )
     except (OSError, ValueError) as error:
         raise SetupError(
@@ -54,6 +64,8 @@ def listen(settings: Settings) -> socket.socket:
 
 
 def serve(settings: Settings, listener: socket.socket) -> None:
+    if os.getpid() == 1:  # a container's first process ignores a signal until it handles it
+        signal.signal(signal.SIGTERM, lambda sig, frame: os._exit(128 + sig))
     with suppress(ValueError, OSError):  # every stream takes two sockets
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         most = 2**16 if hard == resource.RLIM_INFINITY else hard
@@ -64,10 +76,26 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     app = App(settings, url)  # a wrong setting shows here, before any worker starts
     log.info("Listening on http://%s:%d", bound, port)
     if settings.workers == 1:
-        _run(app, listener)
-    else:
-        del app
-        _supervise(settings, listener, url)
+        return _run(app, lambda: listener)
+    del app
+    if sys.platform != "linux":
+        return _supervise(settings, listener.dup, url)
+    # From one shared socket, whichever worker is awake takes a whole burst of connections, and
+    # keep-alive holds them there. Linux deals them out evenly to a socket for each worker.
+    settings = settings.model_copy(update={"port": port})
+    with _reserve(listener):
+        return _supervise(settings, partial(listen, settings, reuse_port=True), url)
+
+
+def _reserve(listener: socket.socket) -> socket.socket:
+    """Replace the listener with a socket that takes no connections, but keeps its port."""
+    holder, address = socket.socket(listener.family), listener.getsockname()
+    listener.close()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past an earlier run's remains
+    holder.bind(address)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # and now no other server may
+    return holder
 
 
 class _Protocol(HttpToolsProtocol):
@@ -86,6 +114,10 @@ class _Protocol(HttpToolsProtocol):
             return self.send_400_response("The request's headers are too large.")
         self._head_bytes += len(data)
         return super().data_received(data)
+
+    def on_message_begin(self) -> None:  # it may come in one read with the last one's end
+        self.arriving_since = self.arriving_since or monotonic()
+        super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
@@ -144,21 +176,27 @@ class _Server(uvicorn.Server):
         settings = self._app.settings
         grace_ends = monotonic() + settings.drain_delay + settings.drain_timeout
         await self._app.drain(self._hurry)
-        # The end of a reply may still be in the buffer of a slow reader's connection.
-        while not self._hurry.is_set() and monotonic() < grace_ends and self._sending():
+        # The end of a reply, or its error event, may still wait for a slow reader.
+        last_call = monotonic() + _LAST_CALL_SECONDS
+        while self._backed_up() and (
+            monotonic() < last_call or (monotonic() < grace_ends and not self._hurry.is_set())
+        ):
             await asyncio.sleep(0.02)
+        for transport in self._backed_up():
+            transport.abort()
         await super().shutdown(sockets)
 
-    def _sending(self) -> bool:
-        return any(one.transport.get_write_buffer_size() for one in self.server_state.connections)
+    def _backed_up(self) -> list[asyncio.Transport]:
+        transports = (connection.transport for connection in self.server_state.connections)
+        return [transport for transport in transports if transport.get_write_buffer_size()]
 
 
-def _run(app: App, listener: socket.socket) -> None:
+def _run(app: App, listener: Listener) -> None:
     async def main() -> None:
         async with app.running():
             if app.settings.workers > 1:
                 await _first_contact(app)
-            await _Server(app).serve([listener])
+            await _Server(app).serve([listener()])
 
     # What is loaded by now lives for good, and requests make few cycles: collect less, and rarely.
     gc.freeze()
@@ -179,7 +217,7 @@ async def _first_contact(app: App) -> None:
         await asyncio.sleep(0.01)
 
 
-def _work(settings: Settings, listener: socket.socket, url: str | None) -> None:
+def _work(settings: Settings, listener: Listener, url: str | None) -> None:
     os.setpgid(0, 0)  # a terminal's Ctrl-C comes through the supervisor alone
     configure_logging(settings.log_format)
 
@@ -192,7 +230,7 @@ def _work(settings: Settings, listener: socket.socket, url: str | None) -> None:
     _run(App(settings, url), listener)
 
 
-def _supervise(settings: Settings, listener: socket.socket, url: str) -> None:
+def _supervise(settings: Settings, listener: Listener, url: str) -> None:
     """Keep the workers running, and pass signals on to them."""
     workers: dict[int, multiprocessing.context.SpawnProcess] = {}
     stopping = False
@@ -213,7 +251,11 @@ def _supervise(settings: Settings, listener: socket.socket, url: str) -> None:
             with suppress(ProcessLookupError):
                 os.kill(worker.pid or os.getpid(), sig)
 
-    with tempfile.TemporaryDirectory(prefix="gateway-metrics-") as metrics:
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="gateway-metrics-")
+    except OSError:
+        raise SetupError("--workers needs a writable folder: mount /tmp, or set TMPDIR") from None
+    with folder as metrics:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics
         for sig in (signal.SIGTERM, signal.SIGINT):
             signal.signal(sig, stop)
