@@ -66,7 +66,7 @@ class Tgi(Dialect):
             context=info["max_total_tokens"],
             max_input=info.get("max_input_tokens") or info.get("max_input_length"),
             triggers=("![](",) if sees_images else (),
-            extra={"stops": info.get("max_stop_sequences", 4)},
+            extra={"stops": int(info.get("max_stop_sequences", 4))},
         )
         return cls(facts)
 

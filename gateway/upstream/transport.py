@@ -286,25 +286,30 @@ class Endpoint:
     async def ask(self, path: str, body: bytes | None, timeout: float) -> tuple[int, bytes]:
         """One exchange on a connection of its own, for discovery and health checks."""
         verify = _tls() if self._secure else False  # loading certificates is slow
+        content = bytearray()
         try:
             async with (
                 asyncio.timeout(timeout),
                 httpx.AsyncClient(verify=verify, trust_env=False, timeout=None) as client,
-            ):
-                reply = await client.request(
+                client.stream(
                     "GET" if body is None else "POST",
                     self.url + path,
                     content=body,
                     headers=self._headers,
                     extensions={"sni_hostname": self._hostname},
-                )
+                ) as reply,
+            ):
+                async for part in reply.aiter_bytes():
+                    content += part
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise backend_error("sent a reply that is too large")
         except TimeoutError:
             raise _timed_out() from None
         except httpx.ConnectError as error:
             raise _unreachable(error) from None
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, OSError) as error:  # httpx lets some TLS errors through
             raise backend_error("closed the connection early", repr(error)) from None
-        return reply.status_code, reply.content
+        return reply.status_code, bytes(content)
 
     def fail_calls(self, fault: BackendFault) -> None:
         for connection in self._active:
