@@ -92,9 +92,11 @@ def _split(token: Token, removal: str) -> list[Part]:
     text, kept = token.text, visible_text(token)
     if token.shown is None or not kept:
         return [[text, "kept" if token.shown is None else removal]]
-    start = next((at for at, one in enumerate(kept) if one != text[at]), len(kept))
-    end = start + len(text) - len(kept)
-    parts = [[kept[:start], "kept"], [text[start:end], removal], [kept[start:], "kept"]]
+    parts = []
+    for piece in [kept] if kept in text else kept:  # a long token can be cut in several places
+        before, _, text = text.partition(piece)
+        parts += [[before, removal], [piece, "kept"]]
+    parts.append([text, removal])
     return [part for part in parts if part[0]]
 
 

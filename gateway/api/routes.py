@@ -1,11 +1,10 @@
 """The route table."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-
-import orjson
 
 from gateway.api import openai, openapi, operations, playground, tgi, tokenizing
 from gateway.api.body import Body
@@ -44,7 +43,8 @@ async def _describe(service: Service, exchange: Exchange, key: Key | None) -> No
 
 
 def _description(settings: Settings, keyed: bool) -> bytes:
-    return orjson.dumps(openapi.document(routes_for(settings), keyed))
+    # A seed's upper bound is too large for orjson.
+    return json.dumps(openapi.document(routes_for(settings), keyed)).encode()
 
 
 _get, _post = partial(Route, "GET"), partial(Route, "POST")

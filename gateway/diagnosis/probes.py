@@ -128,7 +128,7 @@ class Probes:
         ours = await self._chat(_QUESTION, knobs | {"max_tokens": 8})
         trial = Trial(f"{_QUESTION!r} at temperature 0.0001", await self._bare(ask), ours)
         empty = trial.bare.status == 200 and not trial.bare.text
-        return _finding([trial], {"the text is empty": empty, "logprobs are null": trial.bare.nan})
+        return _finding([trial], {"the text is empty": empty, "logprobs are NaN": trial.bare.nan})
 
     async def _formatted(self, question: str, wanted: Json, name: str) -> tuple[Trial, str | None]:
         """The trial, and what is wrong with the bare answer if it is a 200."""
@@ -179,9 +179,10 @@ class Probes:
             raise status_error(status, "")
         texts = found_at(engine.text, reply)
         if status != 200 or not texts:
-            return Reply(status, reply if isinstance(reply, str) else json.dumps(reply))
+            nan = status != 200 and dialect.error(status, reply).code == "nan_output"
+            return Reply(status, reply if isinstance(reply, str) else json.dumps(reply), nan=nan)
         scores = [one for one in found_at(engine.logprobs, reply) if not isinstance(one, str)]
-        finish = next(map(str, found_at(engine.finish, reply)), None)
+        finish = next(map(str, found_at(engine.finish, reply)), "no finish reason")
         return Reply(200, str(texts[0]), finish, None in map(logprob, scores))
 
     async def _send(self, path: str, body: Json | None) -> tuple[int, Any]:
