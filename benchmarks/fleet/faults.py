@@ -136,7 +136,7 @@ async def faults(lab: Lab, quick: bool) -> Findings:
         replica_faults.append(partial(run.freeze, "Replica", second))
         replica_faults.append(partial(run.kill, "Replica", third, first))
     tracks = [
-        run.inflict(1, replica_faults),
+        run.inflict(1.5, replica_faults),
         run.inflict(3, [partial(run.kill, "Redis", redis), partial(run.freeze, "Redis", redis)]),
         run.inflict(2, [partial(run.restart, gateway) for gateway in gateways]),
     ]
