@@ -73,8 +73,11 @@ def _read_variables(environment: Mapping[str, str]) -> Json:
             injected.append(variable)
         elif name is None:
             log.warning("Ignoring the unknown variable %s%s", variable, _nearest(variable, known))
-        elif name in LISTS and value.strip():
-            values[name] = [one.strip() for one in re.split(r"[,\n]", value) if one.strip()]
+        elif name in LISTS:
+            if listed := [one.strip() for one in re.split(r"[,\n]", value) if one.strip()]:
+                values[name] = listed
+            elif name == "api_keys":  # an empty Secret must not leave the gateway open
+                raise SetupError(f"{variable} is empty; give a key, or unset it to need none")
         elif value.strip():
             values[name] = value.strip()
     if injected:

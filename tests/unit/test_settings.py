@@ -61,6 +61,14 @@ def test_list_variables(load):
     assert settings.redis is None
 
 
+@pytest.mark.parametrize("blank", ["", " \n", ","])
+def test_a_blank_key_does_not_leave_the_gateway_open(load, blank):
+    with pytest.raises(SetupError, match="GATEWAY_API_KEY is empty"):
+        load(BACKEND, GATEWAY_API_KEY=blank)
+    with pytest.raises(SetupError, match="not empty"):
+        load(BACKEND + "api_keys: ${KEY}", KEY=blank.strip(","))
+
+
 def test_what_kubernetes_injects_only_warns(load, caplog):
     injected = {"GATEWAY_PORT": "tcp://10.0.0.1:80", "GATEWAY_REDIS_SERVICE_HOST": "10.0.0.2"}
     assert load(BACKEND, GATEWAY_BAKEND="x", **injected).port == 8000
