@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import count, product
 
 from gateway.core.request import Chat, Json
 from gateway.models.template import ChatTemplate
@@ -16,18 +17,28 @@ _INSTRUCTION = (
     "To call one, write the following with its name and arguments, then wait for the result. "
     "If you need none, answer as usual."
 )
+_BRIDGE = {"role": "assistant", "content": "OK."}
+_REASONING = ("thinking", "reasoning_content")
 
 _QUESTION = {"role": "user", "content": "?"}
 _EXAMPLE = {"name": "function_name", "arguments": {"parameter_name": "value"}}
 _ID = "call_" + "0" * 24
-_CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": _ID, "type": "function", "function": _EXAMPLE}],
-}
+_FIRST = {"id": _ID, "type": "function", "function": _EXAMPLE}
+_SECOND = _FIRST | {"function": _EXAMPLE | {"name": "probe_second"}}
+_CALL: Json = {"role": "assistant", "content": "", "tool_calls": [_FIRST]}
 _RESULT = {"role": "tool", "tool_call_id": _ID, "content": "probe_result"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "b"}}}
 _TOOL = {"name": "probe_tool", "description": "c", "parameters": _PARAMETERS}
+
+_SPOKEN = _CALL | {"content": "x"}
+
+# A habit, and a history whose calls a template that needs it would refuse or leave out.
+_TRIALS: dict[str, list[Json]] = {
+    "single_calls": [_CALL | {"tool_calls": [_FIRST, _SECOND]}, _RESULT, _RESULT],
+    "no_text": [_SPOKEN, _RESULT],
+    "no_text_with_thought": [_SPOKEN | dict.fromkeys(_REASONING, "y"), _RESULT],
+    "answered_results": [_CALL, _RESULT, _QUESTION],
+}
 
 
 @dataclass(frozen=True)
@@ -37,23 +48,62 @@ class _Habits:
     text_arguments: bool  # DeepSeek's add them to a string
     null_content: bool  # and look for calls only where content is null
     short_ids: bool  # Mistral's refuse any but nine characters
+    named_ids: bool  # Kimi's write the id where the model writes the function's name
+    single_calls: bool = False  # Llama's refuse a turn's second call, and gpt-oss's omit it
+    no_text: bool = False  # DeepSeek R1's omit the calls of a turn that has text
+    no_text_with_thought: bool = False  # gpt-oss's refuse calls with both
+    answered_results: bool = False  # Mistral's refuse a user's turn right after a result
 
-    def fit(self, message: Json) -> Json:
-        if "tool_call_id" in message:
-            return message | {"tool_call_id": self._id(message["tool_call_id"])}
-        if "tool_calls" not in message:
-            return message
-        content = message["content"] or (None if self.null_content else "")
-        return message | {
-            "content": content,
-            "tool_calls": [*map(self._call, message["tool_calls"])],
-        }
+    def fit(self, messages: list[Json]) -> list[Json]:
+        fitted: list[Json] = []
+        numbers = count()
+        for message, results in _with_results(messages):
+            if "tool_calls" in message:
+                fitted += self._exchange(message, results, numbers)
+                continue
+            after_result = bool(fitted) and fitted[-1]["role"] == "tool"
+            if self.answered_results and after_result and message["role"] == "user":
+                fitted.append(_BRIDGE)
+            fitted.append(self._stray(message))
+        return fitted
 
-    def _call(self, call: Json) -> Json:
+    def _exchange(self, turn: Json, results: list[Json], numbers: Iterator[int]) -> list[Json]:
+        """A turn with calls, and the results that follow it."""
+        calls = [self._call(call, next(numbers)) for call in turn["tool_calls"]]
+        waiting: defaultdict[object, deque[int]] = defaultdict(deque)  # ids may repeat
+        for place, call in enumerate(turn["tool_calls"]):
+            waiting[call["id"]].append(place)
+        placed = []
+        for result in results:
+            if places := waiting[result.get("tool_call_id", "")]:
+                place = places.popleft()
+                placed.append((place, result | {"tool_call_id": calls[place]["id"]}))
+            else:
+                placed.append((len(calls) - 1, self._stray(result)))
+        silent: Json = {"role": "assistant", "content": None if self.null_content else ""}
+        crowded = self.no_text_with_thought and any(map(turn.get, _REASONING))
+        if self.no_text or crowded or not turn["content"]:
+            turn = turn | {"content": silent["content"]}
+        if not self.single_calls:
+            return [turn | {"tool_calls": calls}, *[result for _, result in placed]]
+        turns = [
+            (place, (silent if place else turn) | {"tool_calls": [call]})
+            for place, call in enumerate(calls)
+        ]
+        return [message for _, message in sorted(turns + placed, key=lambda one: one[0])]
+
+    def _call(self, call: Json, number: int) -> Json:
         function = call["function"]
         if self.text_arguments:
             function = function | {"arguments": _json(function["arguments"])}
-        return call | {"id": self._id(call["id"]), "function": function}
+        id = f"functions.{function['name']}:{number}" if self.named_ids else self._id(call["id"])
+        return call | {"id": id, "function": function}
+
+    def _stray(self, message: Json) -> Json:
+        """A message that answers no call of the turn before it."""
+        if "tool_call_id" not in message:
+            return message
+        return message | {"tool_call_id": self._id(message["tool_call_id"])}
 
     def _id(self, id: str) -> str:
         fits = not self.short_ids or len(id) == 9
@@ -78,10 +128,7 @@ class Tooling:
         self.call_family = self.family if native else _PLAIN_FAMILY
 
     def render(self, chat: Chat, tools: Sequence[Json]) -> str:
-        if self._habits:
-            messages = [self._habits.fit(message) for message in chat.messages]
-        else:
-            messages = _history_in_words(chat.messages)
+        messages = (self._habits.fit if self._habits else _history_in_words)(chat.messages)
         if tools and not self._lists_tools:
             messages, tools = self._with_description(messages, tools), ()
         return self._template.render(replace(chat, messages=messages), tools)
@@ -90,21 +137,28 @@ class Tooling:
         return self._template.attempt(Chat(messages, add_generation_prompt=opens), tools)
 
     def _find_habits(self) -> _Habits | None:
-        for choices in product((False, True), repeat=3):
-            habits = _Habits(*choices)
-            prompt = self._try([_QUESTION, habits.fit(_CALL), habits.fit(_RESULT)], [_TOOL])
-            shows_all = all(
-                one in prompt for one in ("function_name", "parameter_name", "probe_result")
-            )
-            if (
-                shows_all and "{'parameter_name'" not in prompt
-            ):  # that is Python's spelling, not JSON
-                return habits
-        return None
+        for text_arguments, null_content, short_ids in product((False, True), repeat=3):
+            habits = _Habits(text_arguments, null_content, short_ids, self.family.named_ids)
+            if self._shows(habits, [_CALL, _RESULT]):
+                break
+        else:
+            return None
+        for name, history in _TRIALS.items():
+            changed = replace(habits, **{name: True})
+            if not self._shows(habits, history) and self._shows(changed, history):
+                habits = changed
+        return habits
+
+    def _shows(self, habits: _Habits, history: list[Json]) -> bool:
+        """Whether the prompt holds the history's calls and result, and not in Python's spelling."""
+        prompt = self._try(habits.fit([_QUESTION, *history]), [_TOOL])
+        names = [call["function"]["name"] for call in history[0]["tool_calls"]]
+        shows_all = all(one in prompt for one in (*names, "parameter_name", "probe_result"))
+        return shows_all and "{'parameter_name'" not in prompt
 
     def _native_example(self) -> str:
         """A call as the template writes it: the turn, from its first call marker to its last."""
-        turn = self._try([_QUESTION, self._habits.fit(_CALL)], opens=False) if self._habits else ""
+        turn = self._try(self._habits.fit([_QUESTION, _CALL]), opens=False) if self._habits else ""
         turn = turn.rpartition("?")[2].rpartition("</think>")[2]
         found = [marker for marker in self.family.markers if marker in turn]
         if not found:
@@ -129,6 +183,17 @@ def _json(value: object) -> str:
 
 def _plain_call(function: Json) -> str:
     return f"<tool_call>\n{_json(function)}\n</tool_call>"
+
+
+def _with_results(messages: list[Json]) -> list[tuple[Json, list[Json]]]:
+    """Each message, and if it has calls, the results that follow it."""
+    groups: list[tuple[Json, list[Json]]] = []
+    for message in messages:
+        if message["role"] == "tool" and groups and "tool_calls" in groups[-1][0]:
+            groups[-1][1].append(message)
+        else:
+            groups.append((message, []))
+    return groups
 
 
 def _history_in_words(messages: list[Json]) -> list[Json]:

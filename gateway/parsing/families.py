@@ -49,6 +49,7 @@ class Family:
     interrupts: tuple[str, ...] = ()  # starts of calls that also end a thought
     bare_calls: bool = False  # an answer may be a JSON call object with no marker
     headers: bool = False
+    named_ids: bool = False  # a call's id is functions.NAME:NUMBER, counted through the chat
 
     @cached_property
     def openers(self) -> tuple[str, ...]:
@@ -120,6 +121,7 @@ _FAMILIES = (
             ),
         ),
         inner=("<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+        named_ids=True,
     ),
     Family(
         "mistral",

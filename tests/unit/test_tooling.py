@@ -1,5 +1,7 @@
 """Templates differ in what they can do with tools. The gateway finds out by trying them."""
 
+import pytest
+
 from gateway.core.events import Step, Token
 from gateway.core.request import Chat
 from gateway.models.template import ChatTemplate
@@ -26,6 +28,34 @@ def tooling(source):
     return Tooling(ChatTemplate(source, {}), None)
 
 
+def turns(calls="m.tool_calls", refuses="false"):
+    """A template that lists tools and writes each turn as its role, text and called names."""
+    return tooling(
+        "{{ tools | tojson }}{% for m in messages %}{% if " + refuses + " %}"
+        "{{ raise_exception('no') }}{% endif %};{{ m.role[0] }}:{{ m.content or '' }}"
+        "{{ m.thinking }}{% for c in " + calls + " %}"
+        "<tool_call>{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+        "{% endfor %}"
+    )
+
+
+def shown(tooling, messages):
+    prompt = tooling.render(Chat(messages), [ADD])
+    return prompt.replace("<tool_call>", "@").replace("{}", "").split(";")[1:]
+
+
+def calling(*names, id=None, **more):
+    calls = [
+        CALL | {"id": name if id is None else id, "function": {"name": name, "arguments": {}}}
+        for name in names
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls} | more
+
+
+def result(id, text):
+    return {"role": "tool", "tool_call_id": id, "content": text}
+
+
 def test_a_template_that_takes_only_nine_character_ids():
     short = tooling(
         "{{ tools | tojson }}{% for m in messages %}{% for c in m.tool_calls %}"
@@ -33,8 +63,8 @@ def test_a_template_that_takes_only_nine_character_ids():
         "[TOOL_CALLS]{{ c.function | tojson }}#{{ c.id }}#{% endfor %}"
         "{{ m.tool_call_id }}#{{ m.content }}{% endfor %}"
     )
-    *_, in_call, _, in_result, result = short.render(Chat(HISTORY), [ADD]).split("#")
-    assert (short.call_family.name, len(in_call), in_result, result) == ("mistral", 9, in_call, "2")
+    *_, in_call, _, in_result, text = short.render(Chat(HISTORY), [ADD]).split("#")
+    assert (short.call_family.name, len(in_call), in_result, text) == ("mistral", 9, in_call, "2")
 
 
 def test_a_template_that_writes_calls_but_lists_no_tools_is_shown_its_own_syntax():
@@ -44,7 +74,7 @@ def test_a_template_that_writes_calls_but_lists_no_tools_is_shown_its_own_syntax
         " + c.function.arguments + '<｜tool▁call▁end｜>' }}{% endfor %}<｜tool▁calls▁end｜>"
         "{% else %}{{ m.content }}{% endif %};{% endfor %}"
     )
-    system, _, past_call, result, _ = unlisted.render(Chat(HISTORY), [ADD]).split(";")
+    system, _, past_call, text, _ = unlisted.render(Chat(HISTORY), [ADD]).split(";")
     opening, closing = (
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>",
         "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
@@ -52,7 +82,7 @@ def test_a_template_that_writes_calls_but_lists_no_tools_is_shown_its_own_syntax
     assert system.endswith(
         f'{opening}function_name<｜tool▁sep｜>{{"parameter_name": "value"}}{closing}'
     )
-    assert (past_call, result) == (f'{opening}add<｜tool▁sep｜>{{"a": 1}}{closing}', "2")
+    assert (past_call, text) == (f'{opening}add<｜tool▁sep｜>{{"a": 1}}{closing}', "2")
 
 
 def test_a_template_without_a_system_role_gets_the_tools_in_the_first_turn():
@@ -70,6 +100,56 @@ def test_a_template_of_no_known_family_is_not_given_the_tools():
     unknown = tooling("{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}")
     assert unknown.render(Chat(HISTORY[:1]), [ADD]).startswith("nullYou can call")
     assert unknown.call_family.name == "hermes"
+
+
+def test_a_template_that_takes_any_history_gets_it_unchanged():
+    turn = calling("f", "g", content="So", thinking="hm")
+    history = [turn, result("g", "2"), result("f", "1"), HISTORY[0]]
+    assert shown(turns(), history) == ["a:Sohm@f@g", "t:2", "t:1", "u:Add"]
+
+
+@pytest.mark.parametrize(
+    "habit", [{"refuses": "m.tool_calls | length > 1"}, {"calls": "(m.tool_calls or [])[:1]"}]
+)
+def test_a_template_that_takes_one_call_a_turn_gets_each_with_its_result(habit):
+    single, expected = turns(**habit), ["a:So@f", "t:1", "a:@g", "t:2"]
+    reordered = [calling("f", "g", content="So"), result("g", "2"), result("f", "1")]
+    assert shown(single, reordered) == expected
+    assert shown(single, [*reordered, result("unknown", "3")]) == [*expected, "t:3"]
+    without_ids = [calling("f", "g", id="", content="So"), result("", "1"), result("", "2")]
+    assert shown(single, without_ids) == expected
+
+
+def test_text_gives_way_to_the_calls_beside_it():
+    either = turns(calls="(m.tool_calls if m.content is none else [])")
+    assert shown(either, [calling("f", content="So")]) == ["a:@f"]
+
+
+def test_text_gives_way_to_a_thought_only_where_both_are_refused():
+    either = turns(refuses="m.content and m.thinking")
+    history = [calling("f", content="So", thinking="hm"), calling("g", content="So")]
+    assert shown(either, history) == ["a:hm@f", "a:So@g"]
+
+
+def test_a_template_that_wants_results_answered_before_the_user_speaks():
+    strict = turns(refuses="m.role == 'user' and not loop.first and loop.previtem.role == 'tool'")
+    history = [calling("f"), result("f", "1"), HISTORY[0]]
+    assert shown(strict, history) == ["a:@f", "t:1", "a:OK.", "u:Add"]
+
+
+def test_a_template_that_writes_the_id_in_place_of_the_name():
+    kimi = tooling(
+        "{{ tools | tojson }}{% for m in messages %};{% for c in m.tool_calls %}"
+        "<|tool_calls_section_begin|>{{ c.id }}{{ c.function.arguments | tojson }}{% endfor %}"
+        "{{ m.tool_call_id }}={{ m.content }}{% endfor %}"
+    )
+    history = [calling("f", id="x"), result("x", "1"), calling("g", id="x"), result("x", "2")]
+    assert [turn.removeprefix("<|tool_calls_section_begin|>") for turn in shown(kimi, history)] == [
+        "functions.f:0=",
+        "functions.f:0=1",
+        "functions.g:1=",
+        "functions.g:1=2",
+    ]
 
 
 def test_markers_that_are_special_tokens_reach_the_parser_and_not_the_content():
