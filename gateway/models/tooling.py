@@ -4,9 +4,11 @@ import hashlib
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count, product
 
+from gateway.core.errors import GatewayError
 from gateway.core.request import Chat, Json
 from gateway.models.template import ChatTemplate
 from gateway.parsing import FAMILIES, Family, detect_family
@@ -18,6 +20,7 @@ _INSTRUCTION = (
     "If you need none, answer as usual."
 )
 _BRIDGE = {"role": "assistant", "content": "OK."}
+_TYPES = ("string", "number", "integer", "boolean", "array", "object")
 _REASONING = ("thinking", "reasoning_content")
 
 _QUESTION = {"role": "user", "content": "?"}
@@ -131,7 +134,15 @@ class Tooling:
         messages = (self._habits.fit if self._habits else _history_in_words)(chat.messages)
         if tools and not self._lists_tools:
             messages, tools = self._with_description(messages, tools), ()
-        return self._template.render(replace(chat, messages=messages), tools)
+        chat = replace(chat, messages=messages)
+        try:
+            return self._template.render(chat, tools)
+        except GatewayError:
+            # Templates that spell out a schema themselves fail on many that are valid.
+            for adapt in (_completed, _flattened) if tools else ():
+                with suppress(GatewayError):
+                    return self._template.render(chat, [*map(adapt, tools)])
+            raise
 
     def _try(self, messages: list[Json], tools: Sequence[Json] = (), opens: bool = True) -> str:
         return self._template.attempt(Chat(messages, add_generation_prompt=opens), tools)
@@ -179,6 +190,29 @@ class Tooling:
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _completed(tool: Json) -> Json:
+    """With the fields that OpenAI lets a caller leave out."""
+    parameters = {"type": "object", "properties": {}} | tool.get("parameters", {})
+    return tool | {"description": tool.get("description", ""), "parameters": parameters}
+
+
+def _flattened(tool: Json) -> Json:
+    """With each parameter reduced to a type and a description, which holds the rest as JSON."""
+    tool = _completed(tool)
+    if not isinstance(properties := tool["parameters"]["properties"], dict):
+        return tool
+    flat = {name: _flat(schema) for name, schema in properties.items()}
+    return tool | {"parameters": tool["parameters"] | {"properties": flat}}
+
+
+def _flat(schema: object) -> Json:
+    rest = dict(schema) if isinstance(schema, dict) else {}
+    kind = {"type": rest.pop("type")} if rest.get("type") in _TYPES else {}
+    return kind | {
+        "description": f"{rest.pop('description', '')} {_json(rest) if rest else ''}".strip()
+    }
 
 
 def _plain_call(function: Json) -> str:

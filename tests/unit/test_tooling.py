@@ -2,6 +2,7 @@
 
 import pytest
 
+from gateway.core.errors import GatewayError
 from gateway.core.events import Step, Token
 from gateway.core.request import Chat
 from gateway.models.template import ChatTemplate
@@ -150,6 +151,35 @@ def test_a_template_that_writes_the_id_in_place_of_the_name():
         "functions.g:1=",
         "functions.g:1=2",
     ]
+
+
+SPELLS_OUT = (
+    "<tool_call>{% for t in tools %}{{ t.function.name + '|' + t.function.description }}"
+    "{% for name, p in t.function.parameters.properties.items() %}"
+    "{{ '|' + name + ':' + p.type | default('any') }} {{ p.description }}{% endfor %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        (None, ""),
+        ({"type": "object"}, ""),
+        ({"properties": {"a": {"type": "string", "minLength": 1}}}, "|a:string "),
+        (
+            {"properties": {"a": {"type": ["string", "null"], "description": "A"}, "b": True}},
+            '|a:any A {"type": ["string", "null"]}|b:any ',
+        ),
+    ],
+)
+def test_a_tool_that_the_template_fails_on_is_given_in_a_simpler_form(parameters, expected):
+    tool = {"name": "f"} | ({"parameters": parameters} if parameters else {})
+    assert tooling(SPELLS_OUT).render(Chat(HISTORY[:1]), [tool]) == "<tool_call>f|" + expected
+
+
+def test_a_refusal_that_is_not_about_the_tools_stands():
+    with pytest.raises(GatewayError, match="refused the messages: no"):
+        shown(turns(refuses="m.content == 'Add'"), HISTORY)
 
 
 def test_markers_that_are_special_tokens_reach_the_parser_and_not_the_content():
