@@ -82,7 +82,7 @@ async def build_profile(
     spellings |= {*files.specials.values(), *named.values()}
     markers = _markers(options, files, named, template, spellings, can.marks_specials)
     with_tools = _tool_template(options, files, named) or template
-    tooling = Tooling(with_tools, options.family) if with_tools else None
+    tooling = Tooling(with_tools, options.family, template) if with_tools else None
     families = (tooling.family, tooling.call_family) if tooling else ()
     parsed = {marker for family in families for marker in family.markers}
     chat_ends = markers.ends.union(*[family.ends for family in families])

@@ -116,13 +116,18 @@ class _Habits:
 class Tooling:
     """What a template can do with tools, found by rendering small conversations."""
 
-    def __init__(self, template: ChatTemplate, family: str | None) -> None:
-        self._template = template
+    def __init__(
+        self, template: ChatTemplate, family: str | None, default: ChatTemplate | None = None
+    ) -> None:
+        """`default` is the model's usual template, where `template` is one kept for tools."""
         known = FAMILIES[family] if family else detect_family(template.source)
+        self._default = default or template
+        self._template = template if known else self._default
         self.known = known is not None
         self.family: Family = known or _PLAIN_FAMILY  # for answers without tools
         self._habits = self._find_habits() if known else None
         self._lists_tools = bool(known) and "probe_tool" in self._try([_QUESTION], [_TOOL])
+        self._needs_tools = not self._try([_QUESTION])
         system = {"role": "system", "content": "probe_system"}
         self._has_system = "probe_system" in self._try([system, _QUESTION])
         self._example = self._native_example() or _plain_call(_EXAMPLE)
@@ -131,6 +136,8 @@ class Tooling:
         self.call_family = self.family if native else _PLAIN_FAMILY
 
     def render(self, chat: Chat, tools: Sequence[Json]) -> str:
+        if not tools and self._needs_tools:
+            return self._default.render(replace(chat, messages=_history_in_words(chat.messages)))
         messages = (self._habits.fit if self._habits else _history_in_words)(chat.messages)
         if tools and not self._lists_tools:
             messages, tools = self._with_description(messages, tools), ()

@@ -182,6 +182,15 @@ def test_a_refusal_that_is_not_about_the_tools_stands():
         shown(turns(refuses="m.content == 'Add'"), HISTORY)
 
 
+@pytest.mark.parametrize(("sign", "tools"), [("<tool_call>", []), ("Action:", [ADD])])
+def test_the_default_template_stands_in_for_one_that_cannot_do_without_tools(sign, tools):
+    for_tools = ChatTemplate(sign + "{% for t in tools %}{{ t.function.name }}{% endfor %}", {})
+    default = ChatTemplate("{% for m in messages %}{{ m.content }};{% endfor %}", {})
+    prompt = Tooling(for_tools, None, default).render(Chat(HISTORY), tools)
+    assert prompt.endswith("</tool_call>;<tool_response>\n2\n</tool_response>;")
+    assert prompt.startswith("You can call") == bool(tools)
+
+
 def test_markers_that_are_special_tokens_reach_the_parser_and_not_the_content():
     family = FAMILIES["gpt-oss"]
     spellings = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|call|>"]
