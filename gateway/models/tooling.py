@@ -126,6 +126,8 @@ class Tooling:
         self.known = known is not None
         self.family: Family = known or _PLAIN_FAMILY  # for answers without tools
         self._habits = self._find_habits() if known else None
+        if not family and self._writes_another_syntax():
+            known, self._habits, self._template = None, None, self._default
         self._lists_tools = bool(known) and "probe_tool" in self._try([_QUESTION], [_TOOL])
         self._needs_tools = not self._try([_QUESTION])
         system = {"role": "system", "content": "probe_system"}
@@ -174,10 +176,22 @@ class Tooling:
         shows_all = all(one in prompt for one in (*names, "parameter_name", "probe_result"))
         return shows_all and "{'parameter_name'" not in prompt
 
+    def _call_turn(self) -> str:
+        turn = (
+            self._try(self._habits.fit([_QUESTION, _CALL]), [_TOOL], False) if self._habits else ""
+        )
+        return turn.rpartition("?")[2].rpartition("</think>")[2]
+
+    def _writes_another_syntax(self) -> bool:
+        """A template may hold a family's sign and still write its calls in some other way."""
+        family, turn = self.family, self._call_turn()
+        if family.bare_calls or family.headers or "parameter_name" not in turn:
+            return False
+        return not any(opener in turn for opener in family.openers)
+
     def _native_example(self) -> str:
         """A call as the template writes it: the turn, from its first call marker to its last."""
-        turn = self._try(self._habits.fit([_QUESTION, _CALL]), opens=False) if self._habits else ""
-        turn = turn.rpartition("?")[2].rpartition("</think>")[2]
+        turn = self._call_turn()
         found = [marker for marker in self.family.markers if marker in turn]
         if not found:
             return ""

@@ -191,6 +191,15 @@ def test_the_default_template_stands_in_for_one_that_cannot_do_without_tools(sig
     assert prompt.startswith("You can call") == bool(tools)
 
 
+def test_a_sign_does_not_count_if_calls_are_written_another_way():
+    other = tooling(
+        "{# <tool_call> #}{{ tools | tojson }}{% for m in messages %}{{ m.content }}"
+        "{% for c in m.tool_calls %}<calls>{{ c.function | tojson }}{% endfor %}{% endfor %}"
+    )
+    prompt = other.render(Chat(HISTORY), [ADD])
+    assert prompt.startswith("nullYou can call") and "<calls>" not in prompt
+
+
 def test_markers_that_are_special_tokens_reach_the_parser_and_not_the_content():
     family = FAMILIES["gpt-oss"]
     spellings = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|call|>"]
