@@ -64,6 +64,9 @@ class ChatTemplate:
             raise SetupError(
                 f"the chat template does not parse at line {error.lineno}: {error.message}"
             ) from None
+        if self._knows_developer:  # some name the role and still leave its messages out
+            probe = [{"role": "developer", "content": _OPEN_END}, {"role": "user", "content": "x"}]
+            self._knows_developer = _OPEN_END in self.attempt(Chat(probe))
 
     def render(self, chat: Chat, tools: Sequence[Json] = ()) -> str:
         messages = chat.messages

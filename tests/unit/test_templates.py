@@ -159,6 +159,15 @@ def test_a_template_that_fails_or_leaves_its_sandbox_is_a_400(source):
     assert (caught.value.status, caught.value.param) == (400, "messages")
 
 
+@pytest.mark.parametrize(("skipped", "role"), [("developer", "system"), ("tool", "developer")])
+def test_a_developer_message_keeps_its_role_only_if_the_template_shows_it(skipped, role):
+    source = (
+        "{% set roles = ['developer'] %}{% for m in messages if m.role != '" + skipped + "' %}"
+        "{{ m.role }}:{{ m.content }}{% endfor %}"
+    )
+    assert ChatTemplate(source, {}).render(Chat([say("developer", "x")])) == f"{role}:x"
+
+
 def test_files_saved_on_windows_read_the_same(tmp_path):
     source = TEMPLATES["trimming"]
     folder = tmp_path / folder_with(tmp_path, "windows", **{"chat_template.jinja": source})
