@@ -1,7 +1,9 @@
 """Reads JSON values, and gives raw text the type that a schema asks for."""
 
+import ast
 import json
 import re
+import warnings
 from typing import Any
 
 import orjson
@@ -14,6 +16,7 @@ _IN_STRING = re.compile(r'[^"\\]*')
 _CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
+_LONGEST_PYTHON = 64 * 1024  # its parser is slow, and runs on the event loop
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _TYPES |= {dict: "object", type(None): "null"}
 
@@ -78,9 +81,31 @@ def typed(text: str, types: set[str]) -> str:
     try:
         kind = _TYPES[type(decode(literal))]
     except Unreadable:
-        return quote(text)
+        wanted = "string" not in types and types & {"object", "array"}
+        return (wanted and _from_python(literal)) or quote(text)
     fits = kind in types or (kind == "integer" and "number" in types)
     return literal if "string" not in types or (fits and kind != "string") else quote(text)
+
+
+def _from_python(text: str) -> str:
+    """A dict or list as JSON, or nothing. Some templates teach models Python's spelling."""
+    if not text.startswith(("{", "[")) or len(text) > _LONGEST_PYTHON:
+        return ""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+            spelled = json.dumps(ast.literal_eval(text), ensure_ascii=False)
+        decode(spelled)
+    except (
+        SyntaxError,
+        ValueError,
+        TypeError,
+        MemoryError,
+        OverflowError,
+        RecursionError,
+        Unreadable,
+    ):
+        return ""
+    return spelled
 
 
 def property_types(parameters: Any) -> dict[str, set[str]]:

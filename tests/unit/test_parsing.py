@@ -218,6 +218,11 @@ def test_arguments_stream(family, start, arguments):
         ("code", "1", "1"),
         ("loop", "1", 1),
         ("undeclared", "[1]", [1]),
+        ("data", "{'k': [None, True, 'a\\d']}", {"k": [None, True, "a\\d"]}),
+        ("data", "{'k': f()}", "{'k': f()}"),
+        ("data", "{'k': {1}}", "{'k': {1}}"),
+        ("data", "{'k': 1e999}", "{'k': 1e999}"),
+        ("undeclared", "['a']", "['a']"),
     ],
 )
 def test_tagged_values_take_their_type_from_the_schema(key, raw, value):
