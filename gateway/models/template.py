@@ -64,6 +64,11 @@ class ChatTemplate:
             raise SetupError(
                 f"the chat template does not parse at line {error.lineno}: {error.message}"
             ) from None
+        self._wants_parts = False
+        question = Chat([{"role": "user", "content": _OPEN_END}])
+        if _OPEN_END not in self.attempt(question):  # some for images read only a list of parts
+            self._wants_parts = True  # tried, and kept if it helps
+            self._wants_parts = _OPEN_END in self.attempt(question)
         if self._knows_developer:  # some name the role and still leave its messages out
             probe = [{"role": "developer", "content": _OPEN_END}, {"role": "user", "content": "x"}]
             self._knows_developer = _OPEN_END in self.attempt(Chat(probe))
@@ -86,6 +91,10 @@ class ChatTemplate:
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
     def _render(self, messages: list[Json], chat: Chat, tools: Sequence[Json]) -> str:
+        if self._wants_parts:
+            messages = [
+                m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages
+            ]
         try:
             return self._template.render(
                 self._variables | chat.variables,

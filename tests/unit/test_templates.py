@@ -168,6 +168,11 @@ def test_a_developer_message_keeps_its_role_only_if_the_template_shows_it(skippe
     assert ChatTemplate(source, {}).render(Chat([say("developer", "x")])) == f"{role}:x"
 
 
+def test_a_template_that_reads_only_parts_gets_its_text_as_one():
+    source = "{% for m in messages %}[{% for p in m.content %}{{ p.text }}{% endfor %}]{% endfor %}"
+    assert ChatTemplate(source, {}).render(Chat([say("user", "Hi")])) == "[Hi]"
+
+
 def test_files_saved_on_windows_read_the_same(tmp_path):
     source = TEMPLATES["trimming"]
     folder = tmp_path / folder_with(tmp_path, "windows", **{"chat_template.jinja": source})
