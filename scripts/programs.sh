@@ -14,7 +14,9 @@ have_program() {
     for tool in "$venv"/tools/*/bin/"$1"; do
         [ ! -x "$tool" ] || return 0
     done
-    command -v "$1" >/dev/null
+    found=$(command -v "$1") || return 1
+    # pyenv and its like keep a shim for a version that is not in use, and it only fails.
+    case "$found" in */shims/*) "$found" --version >/dev/null 2>&1 ;; esac
 }
 
 from_debian() {
