@@ -21,12 +21,12 @@ from types import FrameType
 import uvicorn
 import uvloop
 from prometheus_client.multiprocess import mark_process_dead
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gateway.app import App
 from gateway.config.settings import Settings
 from gateway.core.errors import SetupError
 from gateway.models.model import Model
+from gateway.protocol import Protocol
 from gateway.telemetry import configure_logging
 
 log = logging.getLogger("gateway")
@@ -34,7 +34,6 @@ log = logging.getLogger("gateway")
 Listener = Callable[[], socket.socket]  # called when a process is ready for connections
 
 _BACKLOG = 4096
-_MAX_HEAD_BYTES = 128 * 1024
 # Longer than load balancers keep an idle connection, so that it is never closed under them.
 _KEEP_ALIVE_SECONDS = 75
 _RESTART_SECONDS = 1
@@ -98,53 +97,12 @@ def _reserve(listener: socket.socket) -> socket.socket:
     return holder
 
 
-class _Protocol(HttpToolsProtocol):
-    """Notes when a request began to arrive. uvicorn puts no bound on its time or its headers."""
-
-    arriving_since: float | None = None
-    _head_bytes = 0  # since the last byte of a body, so that trailers count too
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.arriving_since = monotonic()
-
-    def data_received(self, data: bytes) -> None:
-        self.arriving_since = self.arriving_since or monotonic()
-        if self._head_bytes > _MAX_HEAD_BYTES:
-            return self.send_400_response("The request's headers are too large.")
-        self._head_bytes += len(data)
-        return super().data_received(data)
-
-    def on_message_begin(self) -> None:  # it may come in one read with the last one's end
-        self.arriving_since = self.arriving_since or monotonic()
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = 0
-        self.arriving_since = monotonic() + 1  # the handler's own timeout gives a better reply
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self.arriving_since, self._head_bytes = None, 0
-        super().on_message_complete()
-
-    def close_if_stalled(self, overdue: float) -> None:
-        if self.cycle and not (self.cycle.more_body or self.cycle.response_complete):
-            return  # stray bytes after a request must not cut its reply
-        if self.arriving_since is not None and self.arriving_since < overdue:
-            self.transport.close()
-
-
 class _Server(uvicorn.Server):
     def __init__(self, app: App) -> None:
         config = uvicorn.Config(
             app.asgi,
             interface="asgi3",
-            http=_Protocol,
+            http=Protocol,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -168,7 +126,7 @@ class _Server(uvicorn.Server):
         if counter % 10 == 0:
             overdue = monotonic() - self._app.settings.upload_timeout
             for connection in list(self.server_state.connections):
-                if isinstance(connection, _Protocol):
+                if isinstance(connection, Protocol):
                     connection.close_if_stalled(overdue)
         return await super().on_tick(counter)
 
@@ -193,6 +151,7 @@ class _Server(uvicorn.Server):
 
 def _run(app: App, listener: Listener) -> None:
     async def main() -> None:
+        sys.set_asyncgen_hooks(firstiter=None)  # each is closed by its reader, so none is listed
         async with app.running():
             if app.settings.workers > 1:
                 await _first_contact(app)

@@ -147,6 +147,7 @@ def _timestamp(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))
 
 
+_FREE_TEXT = ("model", "caller", "detail")  # the other fields have no spaces or quotes
 _needs_quotes = re.compile(r"[^!#-~]").search
 
 
@@ -191,11 +192,10 @@ class RequestLog:
 
 
 def _plain(fields: Json) -> bytes:
-    words = [
-        f"{name}={ascii(value) if type(value) is str and _needs_quotes(value) else value}"
-        for name, value in fields.items()
-        if value is not None
-    ]
+    for name in _FREE_TEXT:
+        if (text := fields[name]) and _needs_quotes(text):
+            fields[name] = ascii(text)
+    words = [f"{name}={value}" for name, value in fields.items() if value is not None]
     return " ".join(words).encode()
 
 

@@ -41,7 +41,7 @@ async def deliver(
 ) -> None:
     request, report, exchange.wire = wire.request, wire.report, wire
     exchange.watch(heartbeats=request.stream)
-    async with aclosing(service.pipeline.answer(request, origin, model, report)) as deltas:
+    async with aclosing(await service.pipeline.answer(request, origin, model, report)) as deltas:
         await (_stream if request.stream else _respond)(deltas, wire, exchange)
     if origin.charge and report.cache in ("hit", "shared"):
         origin.charge(report.prompt_tokens + report.completion_tokens)

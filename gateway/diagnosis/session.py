@@ -67,7 +67,8 @@ class Session:
             origin.may_fall_back = bool(model.fallback and may_use(key, model.fallback))
             await self._discover_either(model, model.fallback if origin.may_fall_back else None)
             service.model(request.model or default, key)
-            async with aclosing(service.pipeline.answer(request, origin, model, report)) as deltas:
+            deltas = await service.pipeline.answer(request, origin, model, report)
+            async with aclosing(deltas):
                 choices = fold([delta async for delta in deltas])
         except GatewayError as error:
             body = (tgi if wire_format is tgi.TgiWire else openai).error_body(error)

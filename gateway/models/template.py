@@ -64,6 +64,7 @@ class ChatTemplate:
             raise SetupError(
                 f"the chat template does not parse at line {error.lineno}: {error.message}"
             ) from None
+        self._template.globals = dict(self._template.globals)  # a ChainMap halves the speed
         self._wants_parts = False
         question = Chat([{"role": "user", "content": _OPEN_END}])
         if _OPEN_END not in self.attempt(question):  # some for images read only a list of parts

@@ -34,11 +34,17 @@ class Pipeline:
         self, request: Request, origin: Origin, model: Model, report: Report
     ) -> Deltas:
         """Every choice's deltas. The report names the model before the first of them."""
-        fallback = model.fallback if origin.may_fall_back and _portable(request) else None
+        if model.fallback and origin.may_fall_back and _portable(request):
+            return self._either(request, origin, model, model.fallback, report)
+        return await self._source(request, origin, model, report)
+
+    async def _either(
+        self, request: Request, origin: Origin, model: Model, fallback: Model, report: Report
+    ) -> Deltas:
         started = False
         try:
             async with aclosing(await self._source(request, origin, model, report)) as deltas:
-                if fallback and not request.stream:  # it can start again up to the very end
+                if not request.stream:  # it can start again up to the very end
                     for delta in [delta async for delta in deltas]:
                         yield delta
                 async for delta in deltas:
@@ -46,7 +52,7 @@ class Pipeline:
                     yield delta
             return
         except BackendFault as error:
-            if started or not fallback:
+            if started:
                 raise
             fault = error
         telemetry.retries(model.name, "fallback").inc()

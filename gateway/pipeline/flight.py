@@ -43,11 +43,12 @@ class Flight:
         self._ended = False
         self._error: Exception | None = None
         self._demand: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
 
     def start(
         self, source: Deltas, store: Callable[[list[Delta]], Awaitable[None]]
     ) -> asyncio.Task[None]:
-        self._task = asyncio.create_task(self._pump(source, store))
+        self._task = self._loop.create_task(self._pump(source, store))
         return self._task
 
     async def read(self) -> Deltas:
@@ -61,16 +62,16 @@ class Flight:
                 if reader.position < len(self._log):
                     reader.position += 1
                     yield self._log[reader.position - 1]
+                elif not self._ended:
+                    reader.waiter = self._loop.create_future()
+                    _wake(self._demand)
+                    await reader.waiter
                 elif isinstance(self._error, GatewayError):
                     raise copy(self._error)  # each raise would add to a shared traceback
                 elif self._error:
                     raise self._error
-                elif self._ended:
-                    return
                 else:
-                    reader.waiter = asyncio.get_running_loop().create_future()
-                    _wake(self._demand)
-                    await reader.waiter
+                    return
         finally:
             if not reader.dropped:
                 self._readers.remove(reader)
@@ -108,7 +109,7 @@ class Flight:
         """Wait for the fastest reader, then shrink the log."""
         self.open = self.open and self._room >= 0
         while not any(reader.position == len(self._log) for reader in self._readers):
-            self._demand = asyncio.get_running_loop().create_future()
+            self._demand = self._loop.create_future()
             await self._demand
         self._demand = None
         self._fold()
@@ -137,10 +138,9 @@ class Flight:
 
 def _size(delta: Delta) -> int:
     size = len(delta.text) + len(delta.echo) + len(delta.reasoning)
-    for call in delta.calls:
-        size += len(call.arguments)
-    for token in (*delta.tokens, *delta.prefill):
-        size += _TOKEN_BYTES * (1 + len(token.top))
+    if delta.calls or delta.tokens or delta.prefill:
+        size += sum(len(call.arguments) for call in delta.calls)
+        size += sum(_TOKEN_BYTES * (1 + len(one.top)) for one in (*delta.tokens, *delta.prefill))
     return size
 
 

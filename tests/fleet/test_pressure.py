@@ -190,6 +190,16 @@ def test_endless_headers_are_cut_short(models, start):
         connection.sendall(b"x" * 24 * MIB)
 
 
+def test_a_client_that_waits_for_100_continue_gets_it(models):
+    served = models["plain"].fresh()
+    body = json.dumps(served.body({"messages": [user("Hi")]})).encode()
+    with served.gateway.connect() as connection:
+        connection.sendall(HEAD + b"expect: 100-continue\r\ncontent-length: %d\r\n\r\n" % len(body))
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(body)
+        assert connection.recv(12) == b"HTTP/1.1 200"
+
+
 def test_stray_bytes_after_a_request_do_not_cut_its_reply(models):
     served = models["plain"].fresh()
     gate = served.hold()
