@@ -200,6 +200,27 @@ def test_a_client_that_waits_for_100_continue_gets_it(models):
         assert connection.recv(12) == b"HTTP/1.1 200"
 
 
+@pytest.mark.parametrize("apart", [False, True])
+def test_an_offer_to_upgrade_is_ignored(models, apart):
+    served = models["plain"].fresh()
+    body = json.dumps(served.body({"messages": [user("Hi")]})).encode()
+    head = HEAD + b"connection: Upgrade\r\nupgrade: h2c\r\ncontent-length: %d\r\n\r\n" % len(body)
+    with served.gateway.connect() as connection:
+        connection.sendall(head if apart else head + body)
+        served.gateway.http.get("/healthz")  # so the first part has been read
+        last = head.replace(b"Upgrade", b"close, Upgrade") + body
+        connection.sendall((body if apart else b"") + last)
+        assert read_to_end(connection).count(b"HTTP/1.1 200") == 2
+    assert "upgrade" not in served.gateway.output.lower()
+
+
+@pytest.mark.parametrize("sent", [b"CONNECT / HTTP/1.1\r\n\r\n", b"\x16\x03\x01", b"GET /\xff"])
+def test_what_is_no_request_is_a_400(models, sent):
+    with models["plain"].gateway.connect() as connection:
+        connection.sendall(sent + b" HTTP/1.1\r\n\r\n")
+        assert read_to_end(connection)[:12] == b"HTTP/1.1 400"
+
+
 def test_stray_bytes_after_a_request_do_not_cut_its_reply(models):
     served = models["plain"].fresh()
     gate = served.hold()
