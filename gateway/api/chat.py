@@ -88,7 +88,7 @@ class ChatWire(ChoicesWire):
 
     def __init__(self, request: Request, report: Report) -> None:
         super().__init__(request, report)
-        self._opened: set[int] = set()
+        self._opened = 0
 
     def choice(self, choice: Delta) -> Json:
         assert choice.finish
@@ -106,9 +106,9 @@ class ChatWire(ChoicesWire):
 
     def chunk(self, delta: Delta) -> bytes:
         events = b""
-        if delta.index not in self._opened:
-            self._opened.add(delta.index)
-            events = self._event(delta.index, {"role": "assistant", "content": ""})
+        while self._opened <= delta.index:  # OpenAI's SDK needs choices to open in order
+            events += self._event(self._opened, {"role": "assistant", "content": ""})
+            self._opened += 1
         if delta.reasoning:
             events += self._event(delta.index, {"reasoning_content": delta.reasoning})
         if delta.tokens and shown_tokens(delta.tokens):

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.support.answers import error_of
-from tests.support.backends.script import Fault, Gate
+from tests.support.backends.script import Fault, Gate, Pause
 from tests.support.backends.tgi import Tgi
 from tests.support.model import tiny_model
-from tests.support.served import CHAT, COMPLETIONS, PLAIN, serve
+from tests.support.served import CHAT, COMPLETIONS, PLAIN, serve, user
 from tests.support.shared_data import check_openai_schema
 
 KEY = {"authorization": "Bearer first-key"}
@@ -108,3 +108,11 @@ def test_a_failure_after_a_heartbeat_is_an_error_event(served):
         read_two_heartbeats(reply)
         gate.open()
         assert reply.finish().failure == (200, "invalid_request")
+
+
+def test_the_sdk_reads_choices_that_start_out_of_order(served):
+    served.backend.play_each(*[[Pause(0.3 - place / 10), f"c{place}"] for place in range(3)])
+    chat = served.gateway.openai.with_options(api_key="first-key").chat.completions
+    with chat.stream(model="m", messages=[user("Hi")], n=3) as stream:
+        choices = stream.get_final_completion().choices
+    assert sorted(choice.message.content for choice in choices) == ["c0", "c1", "c2"]

@@ -150,6 +150,7 @@ class Answer:
             assert choice.finish in ("stop", "length") or (streamed and choice.finish is None)
             if self._chat:
                 message = part["delta" if streamed else "message"]
+                assert part["index"] < len(self._choices), "choices open in order"
                 assert message.get("role") == ("assistant" if first else None)
                 choice.text += message.get("content") or ""
                 choice.logprobs += (part.get("logprobs") or {}).get("content") or []
