@@ -1,9 +1,10 @@
 """`tools` and `tool_choice`, as chat and Responses both mean them."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator
 
 from gateway.api.body import Body, validate
 from gateway.core.errors import GatewayError, invalid, unsupported
@@ -12,8 +13,14 @@ from gateway.core.request import Json, Tools
 MAX_TOOLS = 512
 
 
+def _writable(name: str) -> str:
+    if not re.fullmatch(r'[^\s<>"\\]{1,128}', name):
+        raise ValueError('should be 1 to 128 characters, with no space, <, >, " or backslash')
+    return name
+
+
 class Function(Body):
-    name: Annotated[str, Field(pattern=r'^[^\s<>"\\]{1,128}$')]
+    name: Annotated[str, AfterValidator(_writable)]
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -40,7 +47,7 @@ def parse_tools(
     if mode == "none" or not offered:
         return None
     allowed = [by_name[name] for name in dict.fromkeys(names)] or offered
-    named = isinstance(choice, dict) and choice.get("type") == "function"
+    named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
     return Tools(offered, allowed, mode == "required", parallel is not False and not named)
 
 
@@ -64,13 +71,14 @@ def _choice(choice: Any, flat: bool) -> tuple[str, list[Any]]:
     """The mode, and the names that it is limited to."""
 
     def name_of(tool: Any) -> Any:
-        function = tool if flat or not isinstance(tool, dict) else tool.get("function")
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
         return function.get("name") if isinstance(function, dict) else None
 
     if choice in (None, "auto", "none", "required"):
         return choice or "auto", []
-    kind = choice.get("type") if isinstance(choice, dict) else None
-    if kind == "function":
+    # huggingface_hub leaves the type out.
+    kind = (choice.get("type") or "function") if isinstance(choice, dict) else None
+    if kind == "function" and name_of(choice) is not None:
         return "required", [name_of(choice)]
     if kind == "allowed_tools":
         subset = choice if flat else choice.get("allowed_tools")

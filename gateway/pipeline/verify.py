@@ -79,5 +79,7 @@ async def _judge(answer: Delta, contract: Contract) -> Breach | None:
 def _violation(answer: Delta, breach: Breach) -> GatewayError:
     assert answer.finish
     advice = _ADVICE[answer.finish.cause]
+    if answer.finish.problem and answer.finish.cause == "eos":
+        advice = "Describe the tools more clearly, or force a call with tool_choice."
     message = f"The answer does not fit {breach.param}: {breach.problem.rstrip('.')}. {advice}"
     return GatewayError("format_violation", message, breach.param)

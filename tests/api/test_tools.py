@@ -73,6 +73,17 @@ def test_calls_come_out_of_the_text(thinker, stream, text, fields, outcome):
     assert [bool(one.grammar) for one in thinker.backend.calls] == [forced] * 2
 
 
+@pytest.mark.parametrize(
+    "choice", [{"function": {"name": "add"}}, {"type": "function", "name": "add"}, {"name": "add"}]
+)
+def test_other_clients_ways_to_name_a_tool(fleet, choice):
+    served = fleet["tgi-3.3"]
+    served.backend.play(*pieces(bare_call(a=1)))
+    answer = turn(served, False, tools=tools(), tool_choice=choice)
+    assert answer.outcome == ("", [("add", {"a": 1})], "tool_calls")
+    assert "now" not in json.dumps(served.backend.call.grammar)
+
+
 def test_a_call_cut_by_the_limit_is_not_repaired(thinker, stream):
     thinker.backend.play('<tool_call>{"name":"add",', '"arguments":{"a":', "1}}")
     answer = turn(thinker, stream, tools=tools(), max_tokens=2)
