@@ -80,6 +80,9 @@ def _splitter(job: Job, call: Call) -> Splitter | None:
         constraint = "call"
     elif request.format and call.constraint:
         constraint = "json" if request.format.regex is None else "text"
+        spelled = (request.format.regex or "").replace("\\", "")
+        if any(closer in spelled for _, closer in tooling.family.thoughts):
+            return None  # the regex describes the thought too, so all of it is the answer
     elif not (tools or tooling.known or job.profile.thinks):
         constraint = "json"  # a thought may still come first; after it, markers are real text
     if tools is None:

@@ -159,6 +159,13 @@ def test_reasoning_is_kept_apart(thinker, stream, script, fields, reasoning, con
     assert "x-gateway-ignored" not in answer.headers
 
 
+def test_a_regex_that_describes_the_thought_gets_all_the_text(fleet, stream):
+    served = fleet["tgi-3.3"]
+    served.backend.play("<think>", "hm", "</think>", "4")
+    format = {"type": "regex", "value": r"<think>[a-z]+<\/think>[0-9]"}
+    assert served.chat(response_format=format, stream=stream).text == "<think>hm</think>4"
+
+
 def test_reasoning_tokens_are_counted_and_have_no_logprobs(thinker, stream):
     thinker.backend.play("<think>", "hm", "</think>", "4")
     answer = turn(thinker, stream, logprobs=True)
