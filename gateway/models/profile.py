@@ -98,7 +98,8 @@ async def build_profile(
     identity = [
         options.name,  # two backends may both call their weights /data/model
         *(dialect.name, facts.model_id, facts.revision, facts.dtype, context),
-        *(template and template.source, sorted(markers.ends), sorted(markers.stripped)),
+        *(template and template.source, with_tools and with_tools.source),
+        *(sorted(markers.ends), sorted(markers.stripped)),
         *(tokenizing.bos, defaults, options.on_empty, options.template_inputs, options.family),
     ]
     return Profile(

@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers' `apply_chat_template` renders them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -16,6 +17,8 @@ from gateway.core.request import Chat, Json
 
 # Appended to a message that is to be continued; the prompt is cut where it appears.
 _OPEN_END = "\ufdd1open\ufdd1"
+# Many templates have a variable of their own by this name. Only some take it from outside.
+_TAKES_THINKING = re.compile(r"(?<![\w.])thinking is (not )?defined")
 
 
 class _GenerationBlocks(Extension):
@@ -108,6 +111,13 @@ class ChatTemplate:
             raise invalid(
                 "messages", f"The model's chat template refused the messages: {reason}"
             ) from None
+
+    def effort(self, level: str) -> Json:
+        """The variables through which this template takes a `reasoning_effort`."""
+        variables = {"reasoning_effort": level, "enable_thinking": level != "none"}
+        if _TAKES_THINKING.search(self.source):
+            return variables | {"thinking": level != "none"}
+        return variables if any(name in self.source for name in variables) else {}
 
     def attempt(self, chat: Chat, tools: Sequence[Json] = ()) -> str:
         """For probing: empty if the template refuses."""

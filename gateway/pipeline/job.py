@@ -88,9 +88,8 @@ def plan(request: Request, origin: Origin, model: Model) -> Job:
         request = replace(request, input=Chat([turn]))
     chat = request.input
     if isinstance(chat, Chat) and request.reasoning_effort:
-        effort = request.reasoning_effort
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if not any(profile.template and name in profile.template.source for name in variables):
+        variables = profile.template.effort(request.reasoning_effort) if profile.template else {}
+        if not variables:
             ignored.append("reasoning_effort")
         chat = replace(chat, variables=variables | chat.variables)
     prompts = (render(profile, chat, request.tools),) if isinstance(chat, Chat) else chat

@@ -222,3 +222,16 @@ def test_sentencepiece_text_gains_no_space_where_it_is_encoded_apart(tmp_path):
         b"\xe2",
         None,
     ]
+
+
+@pytest.mark.parametrize(
+    ("source", "variables"),
+    [
+        ("{% if not thinking is defined %}{% endif %}", {"thinking": False}),
+        ("{{ enable_thinking }}", {"enable_thinking": False, "thinking": None}),
+        ("{% if messages[0].thinking is defined %}{% endif %}", {"reasoning_effort": None}),
+    ],
+)
+def test_an_effort_reaches_only_the_variables_that_a_template_takes(source, variables):
+    given = ChatTemplate(source, {}).effort("none")
+    assert {name: given.get(name) for name in variables} == variables
