@@ -119,7 +119,7 @@ def prompt_too_long(tokens: int | str, limit: int | str, wanted: int | str = 0) 
     if wanted:
         message = (
             f"The prompt is too long: {tokens} tokens plus {wanted} for the answer exceed the "
-            f"context of {limit} tokens. Shorten the prompt or lower max_tokens."
+            f"context of {limit} tokens. Shorten the prompt or lower the token limit."
         )
     else:
         message = f"The prompt is too long: {tokens} tokens, and the limit is {limit}. Shorten it."

@@ -24,6 +24,11 @@ _CAUSES: dict[str, Cause] = {"eos": "eos", "word": "stop", "limit": "length"}
 _RANDOM_SEED = 2**32 - 1
 _BRACKETED = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
 
+# Builds with llguidance allow endless blanks in JSON, in which a small model gets stuck.
+_FEW_BLANKS = {
+    "x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+}
+
 # Without this list, the reply repeats the prompt and every setting.
 _REPLY_FIELDS = (
     *("content", "tokens", "completion_probabilities"),
@@ -100,7 +105,7 @@ class LlamaCpp(Dialect):
     def constraint(self, format: Format) -> Json:
         if format.regex is not None:  # a `%llguidance` regex would abort builds without it
             return {"grammar": grammar.to_gbnf(format)}
-        return {"json_schema": grammar.backend_schema(format)}
+        return {"json_schema": grammar.backend_schema(format) | _FEW_BLANKS}
 
     def decoder(self, call: Call) -> Decoder:
         return _Decoder(call)

@@ -169,6 +169,8 @@ def _chars(op: str, value: Any, place: _Place) -> Chars:
     ranges = invert([*(listed if negated else invert(listed)), *place.banned])
     if not ranges:
         raise Refusal("a character class matches nothing, or a character is a lone surrogate")
+    if ranges == ((0, 0),):  # llama.cpp takes it for the end of a token, and fails
+        raise Refusal("a model cannot be made to write a NUL character")
     return Chars(ranges)
 
 

@@ -201,6 +201,8 @@ def build_validator(schema: Json) -> tuple[jsonschema_rs.Validator, Survey]:
         reason = error.message[:160]
         if reason.endswith('"regex"'):
             reason = "the pattern is malformed or too large, or has a lookaround or backreference"
+        elif where.rpartition("/")[2] == "type":
+            reason = "expected object, array, string, number, integer, boolean or null"
         raise Refusal(f"at /{where}, {reason}") from None
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         raise Refusal(str(error)[:160]) from None

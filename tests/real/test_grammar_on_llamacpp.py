@@ -6,7 +6,9 @@ import httpx
 import pytest
 
 from gateway.core.request import Format
-from gateway.grammar import backend_schema, compile_check, to_gbnf
+from gateway.dialects.base import Facts
+from gateway.dialects.llamacpp import LlamaCpp
+from gateway.grammar import compile_check
 from tests.support.shared_data import json_lines, shared_file
 
 # Left alone the model continues this in prose, which fails every check below.
@@ -15,10 +17,7 @@ PROMPT = "Once upon a time, there"
 
 def generate(url, format, tokens):
     body = {"prompt": PROMPT, "n_predict": tokens, "temperature": 0}
-    if format.regex is None:
-        body["json_schema"] = backend_schema(format)
-    else:
-        body["grammar"] = to_gbnf(format)
+    body |= LlamaCpp(Facts("m", "unknown")).constraint(format)
     reply = httpx.post(f"{url}/completion", json=body, timeout=240, trust_env=False)
     assert reply.status_code == 200, reply.text
     return reply.json()["content"], reply.json()["stop_type"] == "limit"

@@ -138,7 +138,7 @@ def test_the_original_schema_is_enforced(schema, good, bad):
         (ROOT, "back to itself"),
         (holding({"anyOf": [INTEGER, {"$ref": "#/properties/a"}]}), "back to itself"),
         ({"$dynamicRef": "#a"}, "$dynamicRef"),
-        ({"type": "text"}, "/type"),
+        ({"type": "text"}, "/type, expected object"),
         (holding({"pattern": "(a"}), "/properties/a/pattern"),
         ({"pattern": r"(a)\1"}, "backreference"),
         ({"pattern": "^(?=a)a|b"}, "lookaround"),

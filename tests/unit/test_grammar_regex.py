@@ -157,6 +157,7 @@ def test_the_backend_sees_the_callers_pattern_when_it_is_plain(pattern, sent):
         ("[[:alpha:]]", "POSIX"),
         ("(a", "bad syntax"),
         (r"[^\s\S]", "matches nothing"),
+        (r"a\x00", "NUL"),
         ("a{1001}", "repeat count"),
         ("a{99999999999999999999}", "bad syntax"),
         ("(a{100}){100}", "multiply"),
