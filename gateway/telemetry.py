@@ -24,7 +24,7 @@ from prometheus_client import (
 )
 
 from gateway.core.errors import STATUS
-from gateway.core.request import Json
+from gateway.core.request import Json, Sampling
 
 _SECONDS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _WITHDRAWN = -1  # workers share their series through files, from which none can be removed
@@ -119,6 +119,7 @@ class Report:
     caller: str | None = None
     cache: str | None = None
     ignored: tuple[str, ...] = ()
+    sampling: Sampling | None = None  # the values in force, once a model is chosen
     prompt_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0

@@ -11,7 +11,7 @@ from gateway.api.body import List, Whole, validate
 from gateway.api.fields import TokenId
 from gateway.api.openai import ChoicesBody, ChoicesWire, finish_reason, shown_tokens
 from gateway.config.settings import Settings
-from gateway.core.errors import invalid, unsupported
+from gateway.core.errors import invalid
 from gateway.core.events import Delta, Token
 from gateway.core.request import Json, RawPrompt, Request
 from gateway.output.ledger import visible_text
@@ -28,7 +28,6 @@ class CompletionBody(ChoicesBody):
     max_completion_tokens: Limit | None = None
     logprobs: Annotated[int, Field(ge=0, le=20), Whole] | None = None
     echo: bool | None = None
-    best_of: Annotated[int, Field(ge=1), Whole] | None = None
 
     def prompts(self) -> tuple[RawPrompt, ...]:
         if isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int)):
@@ -46,8 +45,6 @@ class CompletionsWire(ChoicesWire):
         body = validate(CompletionBody, payload)
         prompts = body.prompts()
         n = body.choices_per_prompt(len(prompts), settings)
-        if body.best_of not in (None, 1, n):
-            raise unsupported("best_of", "best_of is not supported. Use n with logprobs instead.")
         limit = body.max_completion_tokens
         return Request(
             route=route,

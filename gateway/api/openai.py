@@ -14,7 +14,7 @@ from gateway.api.exchange import new_id
 from gateway.api.fields import ResponseFormat, Seed, Stop
 from gateway.api.wire import Wire
 from gateway.config.settings import Settings
-from gateway.core.errors import GatewayError, invalid
+from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.events import Delta, Finish, Token
 from gateway.core.request import Json, Request
 from gateway.telemetry import Report
@@ -68,11 +68,14 @@ class SampledBody(Body):
 
 class ChoicesBody(SampledBody):
     n: Annotated[int, Field(ge=1), Whole] | None = None
+    best_of: Annotated[int, Field(ge=1), Whole] | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
 
     def choices_per_prompt(self, prompts: int, settings: Settings) -> int:
         n = self.n or 1
+        if self.best_of not in (None, 1, n):
+            raise unsupported("best_of", "best_of is not supported. Use n with logprobs instead.")
         if n > settings.max_n:
             raise invalid("n", f"n: should be at most {settings.max_n}.")
         if n * prompts > settings.max_choices:

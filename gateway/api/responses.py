@@ -11,7 +11,7 @@ from gateway.api.openai import error_body
 from gateway.api.wire import Wire
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta
-from gateway.core.request import Json, Request
+from gateway.core.request import Json, Request, Sampling
 from gateway.telemetry import Report
 
 # An item's type: the prefix of its id, and the stem of the events that carry its text.
@@ -137,7 +137,7 @@ class ResponsesWire(Wire):
         return b"".join(events)
 
     def _response(self) -> Json:
-        asked, sampling = self.request.payload, self.request.sampling
+        asked, sampling = self.request.payload, self.report.sampling or Sampling()
         cut = self._status == "incomplete"
         response = {
             "id": self._id,
@@ -156,8 +156,8 @@ class ResponsesWire(Wire):
             "tool_choice": asked.get("tool_choice") or "auto",
             "parallel_tool_calls": asked.get("parallel_tool_calls") is not False,
             "text": {"format": (asked.get("text") or {}).get("format") or {"type": "text"}},
-            "temperature": sampling.get("temperature", 1.0),
-            "top_p": sampling.get("top_p", 1.0),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
             "metadata": asked.get("metadata") or {},
             "store": False,
         }

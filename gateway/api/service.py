@@ -27,7 +27,7 @@ class Service:
     closed: bool = False  # and new requests are refused
 
     def model(self, name: str | None, key: Key | None) -> Model:
-        model = self.catalog.find(name)
+        model = self.catalog.find(name, lambda one: may_use(key, one))
         if not may_use(key, model):
             model.ready()  # its name may not be known yet
             message = f"This API key may not use the model {model.name!r}."

@@ -94,6 +94,8 @@ class TgiWire(Wire):
             raise unsupported("watermark", "Watermarks are not supported.")
         parameters = dict(payload.get("parameters") or {})
         ignored = fields.unknown_fields(body) + fields.unknown_fields(given)
+        if body.stream and not stream:  # as on TGI, /generate never streams
+            ignored += ("stream",)
         # lighteval asks for a prefill on every call, but needs it only when it scores.
         scores = given.decoder_input_details and given.max_new_tokens == 1
         if scores and stream:

@@ -1,6 +1,6 @@
 """The served models, by name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import GatewayError
@@ -20,12 +20,13 @@ class Catalog:
         for model in self.models:
             model.fallback = self._by_name.get(model.options.fallback or "")
 
-    def find(self, name: str | None) -> Model:
+    def find(self, name: str | None, listed: Callable[[Model], bool] = lambda _: True) -> Model:
         """A lone model answers to any name: clients send `tgi`, `dummy` or `gpt-4o`."""
         if len(self.models) == 1:
             return self.models[0]
         if name in self._by_name:
             return self._by_name[name]
         problem = f"There is no model {name[:100]!r}" if name else "Name a model"
-        message = f"{problem}. The models are: {', '.join(self._by_name)}."
+        names = [one for one, model in self._by_name.items() if listed(model)]
+        message = f"{problem}. The models are: {', '.join(names)}."
         raise GatewayError("model_not_found", message, "model")

@@ -73,7 +73,7 @@ class Pipeline:
             job, key = await asyncio.to_thread(_plan, request, origin, model)
         else:
             job, key = _plan(request, origin, model)
-        report.ignored = job.ignored
+        report.ignored, report.sampling = job.ignored, job.sampling
         if key is None:
             report.cache = "bypass"
             return produce(job)

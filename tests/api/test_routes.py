@@ -116,3 +116,13 @@ def test_the_sdk_reads_choices_that_start_out_of_order(served):
     with chat.stream(model="m", messages=[user("Hi")], n=3) as stream:
         choices = stream.get_final_completion().choices
     assert sorted(choice.message.content for choice in choices) == ["c0", "c1", "c2"]
+
+
+def test_best_of_is_refused_on_chat_too(served):
+    assert served.chat(best_of=3).failure == (400, "unsupported_parameter")
+
+
+def test_generate_says_that_it_does_not_stream(served):
+    body = {"inputs": "Hi", "stream": True}
+    reply = served.gateway.http.post("/generate", json=body, headers=KEY)
+    assert reply.json()["generated_text"] and reply.headers["x-gateway-ignored"] == "stream"

@@ -6,7 +6,7 @@ from tests.support.answers import error_of
 from tests.support.backends.llamacpp import LlamaCpp
 from tests.support.backends.tgi import Tgi
 from tests.support.model import BOS, chatml, tiny_model
-from tests.support.served import CHAT, COMPLETIONS, PLAIN, serve_many, user
+from tests.support.served import CHAT, COMPLETIONS, PLAIN, serve, serve_many, user
 
 TEMPLATE = "{% for message in messages %}Q: {{ message.content }}\n{% endfor %}A:"
 NAMES = ["first", "acme/tuned", "gpt-4o", "twin", "other-engine"]
@@ -127,3 +127,9 @@ def test_one_models_outage_leaves_the_others_alone(fleet):
     assert down.chat("Anyone?").failure == (503, "backend_unavailable")
     assert up.chat("Anyone?").text == "Hello world"
     assert fleet.gateway.is_ready()
+
+
+def test_responses_report_the_sampling_in_force():
+    with serve(Tgi(), defaults={"temperature": 0.3}) as served:
+        reply = served.gateway.http.post("/v1/responses", json={"input": "Hi", "top_p": 0.5}).json()
+    assert (reply["temperature"], reply["top_p"]) == (0.3, 0.5)

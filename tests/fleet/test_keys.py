@@ -114,6 +114,7 @@ def test_a_key_reaches_only_its_models(models):
     http, headers = models["main"].gateway.http, bearer("narrow")
     listed = http.get("/v1/models", headers=headers).json()["data"]
     assert [model["id"] for model in listed] == ["other", "alias"]
+    assert "are: other, alias." in http.get("/v1/models/nope", headers=headers).text
     for path in ("/generate", "/models/main/generate", "/tokenize"):
         assert http.post(path, json={"inputs": "Hi"}, headers=headers).status_code == 403
     for path in ("/info", "/tokenizer_info", "/v1/models/main"):
