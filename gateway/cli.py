@@ -83,7 +83,7 @@ def _local_engine(settings: Settings) -> Iterator[Settings]:
     if not settings.local:
         yield settings
         return
-    source = DEFAULT_MODEL if settings.local.lower() in ("1", "true") else settings.local
+    source = DEFAULT_MODEL if settings.local == "true" else settings.local
     with run_engine(source, settings.context_length) as engine:
         yield settings.model_copy(
             update={

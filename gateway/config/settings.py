@@ -1,91 +1,25 @@
 """Every setting, once. The flags, the variables and the settings page are generated from here."""
 
-import re
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit, urlunsplit
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from gateway.config.values import (
+    Backends,
+    CachePolicy,
+    Count,
+    DialectName,
+    FamilyName,
+    Host,
+    Listed,
+    LocalModel,
+    Redis,
+    Seconds,
+    Secret,
+    Text,
 )
-
-from gateway.dialects import DIALECTS
-from gateway.parsing import FAMILIES
 
 MIB = 1024 * 1024
-
-# People paste the URL that they last called, not the server's root.
-_PASTED_ROUTE = re.compile(
-    r"(/api/generate|/generate|/generate_stream|/completion|/info|/health"
-    r"|/v1(/completions|/chat/completions|/models)?)?/*$"
-)
-
-
-def backend_url(typed: str) -> str:
-    typed = typed.strip()
-    parts = urlsplit(typed if "://" in typed else f"http://{typed}")
-    if parts.scheme.removeprefix("dns+") not in ("http", "https"):
-        raise ValueError("a backend URL starts with http://, https:// or dns+http://")
-    if not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", typed):
-        raise ValueError("expected a URL such as http://tgi:8080")
-    if parts.username is not None or parts.query:
-        raise ValueError("a backend URL takes no credentials or query; set backend_token")
-    return urlunsplit((parts.scheme, parts.netloc, _PASTED_ROUTE.sub("", parts.path), "", ""))
-
-
-def redis_url(typed: str) -> str:
-    typed = typed.strip()
-    url = typed if "://" in typed else f"redis://{typed}"
-    url = re.sub(r"^valkey", "redis", url)
-    if not re.match(r"(rediss?(\+sentinel|\+cluster)?|unix)://", url):
-        raise ValueError(
-            "a Redis URL starts with redis://, rediss://, redis+sentinel://, redis+cluster:// "
-            "or unix://"
-        )
-    return url
-
-
-def _header_safe(secret: str) -> str:
-    # A secret mounted from a file usually ends in a newline.
-    secret = secret.strip()
-    if not re.fullmatch(r"[ -~]+", secret):
-        raise ValueError("must be printable ASCII, and not empty")
-    return secret
-
-
-def _known_dialect(name: str) -> str:
-    name = name.lower().replace(".", "").replace("-", "")
-    if name not in DIALECTS:
-        raise ValueError(f"expected one of {', '.join(DIALECTS)}")
-    return name
-
-
-def _known_family(name: str) -> str:
-    if name not in FAMILIES:
-        raise ValueError(f"expected one of {', '.join(FAMILIES)}")
-    return name
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _false_is_off(value: Any) -> Any:
-    # YAML 1.1 reads a bare `off` as false.
-    return "off" if value is False else value
-
-
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Count = Annotated[int, Field(ge=1)]
-Text = Annotated[str, Field(min_length=1)]
-Secret = Annotated[str, AfterValidator(_header_safe)]
-Listed = BeforeValidator(_as_list)
-CachePolicy = Annotated[Literal["all", "deterministic", "off"], BeforeValidator(_false_is_off)]
 
 
 class Section(BaseModel):
@@ -108,14 +42,14 @@ class Defaults(Section):
 class ModelOptions(Section):
     """Set at the top level for every model, or under `models` for one."""
 
-    backends: Annotated[list[Annotated[str, AfterValidator(backend_url)]], Listed] = []
+    backends: Backends = []
     """URL of a backend; repeat it for replicas. `dns+http://name:port` makes a replica of every
     address that the name resolves to."""
     name: Text | None = None
     """The model's name in replies and `/v1/models`. By default, what the backend calls it."""
     aliases: Annotated[list[Text], Listed] = []
     """Another name that reaches the model."""
-    dialect: Annotated[str, AfterValidator(_known_dialect)] | None = None
+    dialect: DialectName | None = None
     """The backend's engine, when it should not be detected."""
     backend_token: Secret | None = Field(default=None, repr=False)
     """Bearer token sent to the backends."""
@@ -126,7 +60,7 @@ class ModelOptions(Section):
     not lead to them."""
     chat_template: Text | None = None
     """Overrides the model's template: a file, the name of one of its templates, or Jinja text."""
-    family: Annotated[str, AfterValidator(_known_family)] | None = None
+    family: FamilyName | None = None
     """How the model writes tool calls and reasoning, when its template does not show it."""
     end_markers: Annotated[list[Text], Listed] = []
     """Text that ends an answer, beside the model's own end tokens."""
@@ -194,15 +128,15 @@ class Key(Section):
 
 
 class Settings(ModelOptions):
-    host: Text = "127.0.0.1"
+    host: Host = "127.0.0.1"
     """Address to listen on."""
     port: int = Field(default=8000, ge=0, le=65535)
     """Port to listen on; 0 picks a free one."""
     workers: Count = 1
     """Processes that serve requests."""
-    local: Text | None = None
-    """Run a model in a child process: a GGUF file, a folder or a Hub repository. As a bare flag,
-    a small default model."""
+    local: LocalModel = None
+    """Run a model in a child process: a GGUF file, a folder or a Hub repository. As a bare flag
+    or `true`, a small default model."""
     models: list[ModelOptions] = []
     """Several models, each with a `name` and any of the model settings."""
     api_keys: Annotated[list[Secret], Listed] = Field(default=[], repr=False)
@@ -211,7 +145,7 @@ class Settings(ModelOptions):
     """Keys with names, allowed models and rate limits."""
     cors_origins: Annotated[list[Text], Listed] = []
     """An origin that browsers may call from, or `*`."""
-    redis: Annotated[str, AfterValidator(redis_url)] | None = Field(default=None, repr=False)
+    redis: Redis = Field(default=None, repr=False)
     """Redis URL for the cache and rate limits. Without it they stay in memory."""
     redis_timeout: Seconds = 0.25
     """Seconds to wait for Redis before going on without it."""

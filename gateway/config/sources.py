@@ -5,6 +5,7 @@ import difflib
 import logging
 import re
 from collections.abc import Hashable, Iterable, Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ FILE_ONLY = ("models", "keys", "defaults")
 _PLURAL = {singular: plural for plural, singular in LISTS.items()}
 _SECTIONS: dict[Any, type[BaseModel]] = {"models": ModelOptions, "keys": Key, "defaults": Defaults}
 _SECRET = re.compile(r"\$(\$?)\{(\w+)\}")
+_SHELL_FORM = re.compile(r"\A\$[A-Z][A-Z_0-9]+\Z|\A\$\(\w+\)\Z|(?<!\$)\$\{\w+:?[-=?+][^}]*\}")
 # What Kubernetes sets in every pod of a namespace with a Service named gateway or gateway-*.
 _INJECTED = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)")
 
@@ -49,6 +51,7 @@ def load_settings(flags: Json, config: str | None, environment: Mapping[str, str
     from_variables = _read_variables(environment)
     origins = {name: variable_name(name) for name in from_variables}
     origins |= {name: flag_name(name) for name in flags}
+    _let_win(origins, from_file.get("models"))
     try:
         settings = Settings.model_validate(from_file | from_variables | flags)
     except ValidationError as error:
@@ -57,6 +60,17 @@ def load_settings(flags: Json, config: str | None, environment: Mapping[str, str
     for problem in _conflicts(settings):
         raise SetupError(f"{config}: {problem}" if config else problem)
     return settings
+
+
+def _let_win(origins: dict[str, str], models: Any) -> None:
+    """A flag or variable beats the file, also where the file sets it for one model."""
+    listed = [*models.values()] if isinstance(models, dict) else models
+    for model in listed if isinstance(listed, list) else ():
+        for name in origins.keys() & model.keys() if isinstance(model, dict) else ():
+            if name == "backends" and len(listed) > 1:
+                raise SetupError(f"{origins[name]} cannot replace the backends of several models")
+            log.warning("%s replaces a model's own %s in the file", origins[name], name)
+            del model[name]
 
 
 def _read_variables(environment: Mapping[str, str]) -> Json:
@@ -88,6 +102,13 @@ def _read_variables(environment: Mapping[str, str]) -> Json:
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated name, of which YAML would keep only the last."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """The key 0123 is not 83, and the name 3.10 is not 3.1. Each setting reads its own text."""
+        numeric = node.tag.endswith((":int", ":float", ":timestamp"))
+        if numeric and isinstance(node.value, str) and "e+" not in node.value:  # Helm writes 1e+06
+            return node.value
+        return super().construct_object(node, deep)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for name, _ in node.value:
@@ -103,7 +124,9 @@ def _read_file(path: Path, environment: Mapping[str, str]) -> Json:
     try:
         data = path.expanduser().read_bytes()
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = yaml.load(data.decode("utf-16" if utf16 else "utf-8-sig"), _Loader)
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        document, *more = [one for one in yaml.load_all(text, _Loader) if one is not None] or [{}]
+        document = _expand(document, environment, path)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
@@ -111,11 +134,13 @@ def _read_file(path: Path, environment: Mapping[str, str]) -> Json:
     except yaml.MarkedYAMLError as error:  # its full text would quote the line, secrets and all
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise SetupError(f"{path}, line {line}: {error.problem}") from None
+    except RecursionError:
+        raise SetupError(f"{path} nests too deep, or an alias refers to itself") from None
     except (yaml.YAMLError, ValueError) as error:
         raise SetupError(f"{path} is not YAML: {str(error).splitlines()[0]}") from None
-    if not isinstance(document, dict | None):
-        raise SetupError(f"{path} must hold settings as `name: value` lines")
-    values = _section(_expand(document or {}, environment, path))
+    if more or not isinstance(document, dict):
+        raise SetupError(f"{path} must hold settings as `name: value` lines, in one document")
+    values = _section(document)
     models = values.get("models")
     if isinstance(models, dict):
         values["models"] = {name: _section(model) for name, model in models.items()}
@@ -153,7 +178,11 @@ def _expand(value: Any, environment: Mapping[str, str], path: Path) -> Any:
         return {name: _expand(one, environment, path) for name, one in value.items()}
     if isinstance(value, list):
         return [_expand(one, environment, path) for one in value]
-    return _SECRET.sub(secret, value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if _SHELL_FORM.search(value):  # taken as it stands, it would be a key that anyone can guess
+        raise SetupError(f"{path}: write a variable as ${{NAME}}, with braces and no default")
+    return _SECRET.sub(secret, value)
 
 
 def _nearest(name: str, valid: Iterable[str]) -> str:
@@ -171,6 +200,8 @@ def _describe(problem: ErrorDetails, origins: dict[str, str], config: str | None
     section = next((_SECTIONS[part] for part in place[-2::-1] if part in _SECTIONS), Settings)
     if name in Settings.model_fields:
         return f"{where}: this setting belongs at the top level"
+    if name in Defaults.model_fields:
+        return f"{where}: this setting belongs under defaults"
     return f"{where}: unknown setting{_nearest(name, section.model_fields)}"
 
 
@@ -196,7 +227,12 @@ def _conflicts(settings: Settings) -> Iterable[str]:
         if model.fallback and (model.fallback not in names or model.fallback in own):
             others = [name for name in names if name not in own]
             yield f"{where}fallback: name another model{_nearest(model.fallback, others)}"
+    digests = [sha256(key.encode()).hexdigest() for key in settings.api_keys]
     for place, key in enumerate(settings.keys):
+        digest = (key.key_sha256 or sha256((key.key or "").encode()).hexdigest()).lower()
+        if digest in digests:
+            yield f"keys[{place}]: another key has the same secret"
+        digests.append(digest)
         if key.name in (other.name for other in settings.keys[:place]):
             yield f"keys[{place}].name: {key.name!r} is used twice"
         for name in key.models or ():

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import sys
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -23,6 +24,10 @@ _DESCRIPTIONS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+)
+_HUB_URL = re.compile(
+    r"(?:https://)?(?:huggingface|hf)\.co/([^/]+/[^/?]+)"
+    r"(?:/tree/main|/(?:blob|resolve)/main/([^?]+))?/?(?:\?.*)?"
 )
 _SAFETENSORS = ("model*.safetensors",)
 _NAME_A_GGUF = "Name a GGUF file or a repository of GGUF files instead."
@@ -57,7 +62,9 @@ def _find(source: str) -> Model:
 
 
 def _hub_name(source: str) -> tuple[str, str | None]:
-    """Splits `owner/name`, `owner/name:QUANTISATION` and `owner/name/file.gguf`."""
+    """Splits `owner/name`, `owner/name:QUANTISATION` and `owner/name/file.gguf`, or their URL."""
+    if pasted := _HUB_URL.fullmatch(source):
+        source = "/".join(filter(None, pasted.groups()))
     steps = source.split("/", 2)
     names_file = choice.is_gguf(source)
     if source.startswith(("/", ".", "~")) or (

@@ -203,6 +203,14 @@ def test_only_the_chosen_model_is_downloaded(find, hub, suffix, files):
     assert f"Downloading {files[0]}" in found["said"]
 
 
+@pytest.mark.parametrize(
+    ("suffix", "file"),
+    [("/", "m-Q4_K_M.gguf"), ("/resolve/main/m-Q8_0.gguf?download=true", "m-Q8_0.gguf")],
+)
+def test_a_pasted_url_names_its_model(find, hub, suffix, file):
+    assert find(f"https://huggingface.co/acme/m-GGUF{suffix}")["gguf"].endswith(file)
+
+
 def test_a_repository_is_converted_once_and_then_works_offline(find, hub, tiny):
     hub.repositories["acme/tiny"] = contents(tiny)
     first = find("acme/tiny")

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from hashlib import sha256
 
 import pytest
 
@@ -60,7 +61,7 @@ def test_serve_lines_are_valid(real_model, words):
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.splitlines()[1])
 def test_settings_files_are_valid(tmp_path, text):
     (tmp_path / "gateway.yaml").write_text(text)
-    secrets = {name: name.lower() for name in re.findall(r"\$\{(\w+)\}", text)}
+    secrets = {name: sha256(name.encode()).hexdigest() for name in re.findall(r"\$\{(\w+)\}", text)}
     assert load_settings({}, str(tmp_path / "gateway.yaml"), secrets).served_models()
 
 

@@ -55,6 +55,34 @@ def test_secrets_come_from_variables_and_stay_text(load):
     assert "#c" not in repr(settings)
 
 
+@pytest.mark.parametrize("typed", ["0123", "3.10", "1_000", "0x1F", "12:30", "2024-01-01"])
+def test_text_that_looks_like_a_number_stays_as_typed(load, typed):
+    settings = load(BACKEND + f"api_key: {typed}\nmodels:\n  {typed}: {{}}")
+    assert (settings.api_keys, settings.models[0].name) == ([typed], typed)
+
+
+def test_numbers_are_read_by_their_setting(load):
+    settings = load(BACKEND + "port: 08000\ncache_ttl: 0.50\nmax_body_bytes: 1.0e+06\n---\n")
+    assert (settings.port, settings.cache_ttl, settings.max_body_bytes) == (8000, 0.5, 10**6)
+
+
+def test_a_flag_beats_a_models_own_value(load, caplog):
+    one = "models:\n- {name: a, backends: x, cache: all}\n"
+    (model,) = load(one, {"cache": "off"}, GATEWAY_BACKEND="y").served_models()
+    assert (model.cache, model.backends) == ("off", ["http://y"])
+    assert "--cache replaces" in caplog.text
+    with pytest.raises(SetupError, match="--backend cannot replace"):
+        load(one + "- {name: b, backends: z}", {"backends": ["y"]})
+
+
+def test_switches_blanks_and_commas(load):
+    assert load("local: true").local == load(GATEWAY_LOCAL="1").local == "true"
+    flags = {"backends": ("a:1, b:2", "c"), "redis": ""}
+    settings = load(None, flags, GATEWAY_LOCAL="False")
+    assert (settings.local, settings.redis) == (None, None)
+    assert settings.backends == ["http://a:1", "http://b:2", "http://c"]
+
+
 def test_list_variables(load):
     settings = load(GATEWAY_BACKEND="a, b,", GATEWAY_API_KEYS="one\ntwo\n", GATEWAY_REDIS="")
     assert (settings.backends, settings.api_keys) == (["http://a", "http://b"], ["one", "two"])
@@ -109,6 +137,17 @@ def test_models_inherit_the_top_level(load, models):
         (BACKEND + "redis: http://r", "a Redis URL starts with"),
         ("backends: ftp://a", "backends[0]: a backend URL starts with"),
         ("backends: a:port", "backends[0]"),
+        ("backends: http//a:80", "such as http://tgi:8080"),
+        (BACKEND + "host: 0.0.0.0:8000", "the port is a setting of its own"),
+        (BACKEND + "temperature: 0.7", "belongs under defaults"),
+        (BACKEND + "redis: redis://h/abc", "such as redis://host:6379/0"),
+        (BACKEND + "redis: redis://", "such as redis://host:6379/0"),
+        (BACKEND + "api_key: $KEY", "as ${NAME}"),
+        (BACKEND + "api_key: $(KEY)", "as ${NAME}"),
+        (BACKEND + "api_key: ${KEY:-changeme}", "as ${NAME}"),
+        (BACKEND + "api_key: s\nkeys: [{name: k, key: s}]", "keys[0]: another key has the same"),
+        (BACKEND + "aliases: &a [*a]", "refers to itself"),
+        (BACKEND + "---\nport: 1", "in one document"),
         ("- a", "must hold settings"),
         ("", "give --backend URL"),
         (b"name: gr\xf6\xdfe", "not UTF-8"),
@@ -132,6 +171,8 @@ def test_a_wrong_setting_is_named(load, text, message):
         BACKEND + "backend_token: 'hunter2",
         BACKEND + "api_keys: [hunter2ß]",
         BACKEND + "redis: http://:hunter2@r",
+        BACKEND + "redis: redis://:1234/hunter2@r",
+        BACKEND + "redis: redis://:a@hunter2#3@r",
     ],
 )
 def test_an_error_does_not_quote_a_secret(load, text):

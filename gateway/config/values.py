@@ -1,0 +1,114 @@
+"""The kinds of value that settings have, read as people type them."""
+
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit, urlunsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from gateway.dialects import DIALECTS
+from gateway.parsing import FAMILIES
+
+# People paste the URL that they last called, not the server's root.
+_PASTED_ROUTE = re.compile(
+    r"(/api/generate|/generate|/generate_stream|/completion|/info|/health"
+    r"|/v1(/completions|/chat/completions|/models)?)?/*$"
+)
+
+
+def backend_url(typed: str) -> str:
+    typed = typed.strip()
+    parts = urlsplit(typed if "://" in typed else f"http://{typed}")
+    if parts.scheme.removeprefix("dns+") not in ("http", "https"):
+        raise ValueError("a backend URL starts with http://, https:// or dns+http://")
+    if parts.hostname in (None, "http", "https") or parts.port == 0 or re.search(r"[^!-~]", typed):
+        raise ValueError("expected a URL such as http://tgi:8080")
+    if parts.username is not None or parts.query:
+        raise ValueError("a backend URL takes no credentials or query; set backend_token")
+    return urlunsplit((parts.scheme, parts.netloc, _PASTED_ROUTE.sub("", parts.path), "", ""))
+
+
+def redis_url(typed: str) -> str:
+    typed = typed.strip()
+    url = typed if "://" in typed else f"redis://{typed}"
+    url = re.sub(r"^valkey", "redis", url)
+    if not re.match(r"(rediss?(\+sentinel|\+cluster)?|unix)://", url):
+        raise ValueError(
+            "a Redis URL starts with redis://, rediss://, redis+sentinel://, redis+cluster:// "
+            "or unix://"
+        )
+    parts = urlsplit(url)
+    if parts.scheme != "unix":
+        # The rest of the password would be taken for a host or a path, and be printed.
+        if "#" in url or "@" in parts.path + parts.query:
+            raise ValueError("percent-encode the password: / is %2F, # is %23, ? is %3F, @ is %40")
+        plain = "sentinel" not in parts.scheme
+        if not parts.hostname or (plain and not re.fullmatch(r"(/\d*)?/?", parts.path)):
+            raise ValueError("expected a URL such as redis://host:6379/0")
+    return url
+
+
+def _bare_host(host: str) -> str:
+    if host.count(":") == 1 or "/" in host or "]:" in host:
+        raise ValueError("give only an address or a name; the port is a setting of its own")
+    return host
+
+
+def _header_safe(secret: str) -> str:
+    # A secret mounted from a file usually ends in a newline.
+    secret = secret.strip()
+    if not re.fullmatch(r"[ -~]+", secret):
+        raise ValueError("must be printable ASCII, and not empty")
+    return secret
+
+
+def _known_dialect(name: str) -> str:
+    name = name.lower().replace(".", "").replace("-", "")
+    if name not in DIALECTS:
+        raise ValueError(f"expected one of {', '.join(DIALECTS)}")
+    return name
+
+
+def _known_family(name: str) -> str:
+    if name not in FAMILIES:
+        raise ValueError(f"expected one of {', '.join(FAMILIES)}")
+    return name
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_urls(value: Any) -> Any:
+    """Commas separate URLs in a flag and in the file, as they do in the variable."""
+    listed = _as_list(value)
+    if not (isinstance(listed, list | tuple) and all(isinstance(one, str) for one in listed)):
+        return listed
+    return [url for one in listed for url in one.rstrip(", ").split(",")]
+
+
+def _none_if_blank(value: Any) -> Any:
+    return None if isinstance(value, str) and not value.strip() else value
+
+
+def _model_or_switch(value: Any) -> Any:
+    return {"true": "true", "1": "true", "false": None, "0": None}.get(str(value).lower(), value)
+
+
+def _false_is_off(value: Any) -> Any:
+    # YAML 1.1 reads a bare `off` as false.
+    return "off" if value is False else value
+
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1)]
+Secret = Annotated[str, AfterValidator(_header_safe)]
+Backends = Annotated[list[Annotated[str, AfterValidator(backend_url)]], BeforeValidator(_as_urls)]
+Redis = Annotated[Annotated[str, AfterValidator(redis_url)] | None, BeforeValidator(_none_if_blank)]
+Host = Annotated[Text, AfterValidator(_bare_host)]
+LocalModel = Annotated[Text | None, BeforeValidator(_model_or_switch)]
+DialectName = Annotated[str, AfterValidator(_known_dialect)]
+FamilyName = Annotated[str, AfterValidator(_known_family)]
+Listed = BeforeValidator(_as_list)
+CachePolicy = Annotated[Literal["all", "deterministic", "off"], BeforeValidator(_false_is_off)]
