@@ -26,7 +26,7 @@ _BRACKETED = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
 
 # Builds with llguidance allow endless blanks in JSON, in which a small model gets stuck.
 _FEW_BLANKS = {
-    "x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+    "x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 }
 
 # Without this list, the reply repeats the prompt and every setting.
