@@ -8,10 +8,10 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import orjson
+from msgspec import Struct
 from prometheus_client import (
     REGISTRY,
     CollectorRegistry,
@@ -105,8 +105,7 @@ def scrape() -> bytes:
     return generate_latest(_Current())
 
 
-@dataclass(slots=True)
-class Report:
+class Report(Struct):
     """What happened to one request. It holds no prompt text and no key."""
 
     request_id: str

@@ -3,11 +3,11 @@
 import base64
 import hashlib
 import re
-from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 
 import orjson
+from msgspec.structs import replace
 
 from gateway.api.chat import ChatWire
 from gateway.api.exchange import Exchange

@@ -1,13 +1,14 @@
 """What flows back: `Step`s from a backend, then clean `Delta`s to the caller.
 
-Events are made once per token, so they are slotted and not frozen (freezing triples the cost of
-making one). Nothing changes an event after yielding it.
+Events are made once per token, so they are structs, at a fraction of a dataclass's cost. None is
+ever part of a cycle, and nothing changes one after yielding it.
 """
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 # Why generation ended: the model finished, a caller's stop matched, or the token limit came.
 Cause = Literal["eos", "stop", "length"]
@@ -15,9 +16,11 @@ Cause = Literal["eos", "stop", "length"]
 # OpenAI's stand-in for a logprob of minus infinity.
 LOGPROB_FLOOR = -9999.0
 
+MOST = 2**30 - 1  # above any token id or count
+Natural = Annotated[int, Meta(ge=0, lt=MOST)]
 
-@dataclass(slots=True)
-class Token:
+
+class Token(Struct, gc=False):
     text: str  # empty for the leading parts of a multi-byte character
     id: int | None = None
     logprob: float | None = 0.0  # None is NaN, except on the first token of a prompt
@@ -28,8 +31,7 @@ class Token:
     shown: str | None = None  # what cleaning left of the text, where it removed some
 
 
-@dataclass(slots=True)
-class Step:
+class Step(Struct, gc=False):
     """All that one read from a backend brought."""
 
     tokens: list[Token]
@@ -40,8 +42,7 @@ class Step:
     paused: bool = False  # the backend said `length` before the limit, and may be resumed
 
 
-@dataclass(slots=True)
-class CallPart:
+class CallPart(Struct, gc=False):
     """More of one tool call. Ids are the wire format's to make, so a replay gets fresh ones."""
 
     index: int
@@ -49,8 +50,7 @@ class CallPart:
     arguments: str = ""
 
 
-@dataclass(slots=True)
-class Finish:
+class Finish(Struct, gc=False):
     cause: Cause
     prompt_tokens: int
     completion_tokens: int
@@ -62,8 +62,7 @@ class Finish:
     problem: str | None = None  # why the calls cannot be used
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(Struct, gc=False):
     """More of one choice. A whole answer is the same thing, folded."""
 
     index: int

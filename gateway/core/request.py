@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 Json = dict[str, Any]
 
@@ -11,8 +13,7 @@ Json = dict[str, Any]
 GREEDY_BELOW = 0.01
 
 
-@dataclass(frozen=True, slots=True)
-class Format:
+class Format(Struct, frozen=True):
     """What the whole answer must be: a match of `regex`, or else JSON that fits `schema`."""
 
     regex: str | None = None
@@ -20,8 +21,7 @@ class Format:
     param: str = "response_format"  # the request field to name in errors
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
+class Sampling(Struct, frozen=True):
     """Each default is OpenAI's, and leaves the model's distribution as it is."""
 
     temperature: float = 1.0
@@ -47,16 +47,14 @@ class Sampling:
         return replace(self, seed=int.from_bytes(digest[:4]) >> 1)
 
 
-@dataclass(frozen=True, slots=True)
-class Tools:
+class Tools(Struct, frozen=True):
     offered: list[Json]  # functions, all of which the prompt describes
     allowed: list[Json]  # those of them that may be called
     required: bool = False
     parallel: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Chat:
+class Chat(Struct, frozen=True):
     messages: list[Json]  # as chat templates expect them: text content and no nulls
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
@@ -66,8 +64,7 @@ class Chat:
 RawPrompt = str | list[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     route: str
     payload: Json  # the body as it came, for the cache key alone
     input: Chat | tuple[RawPrompt, ...]
@@ -94,8 +91,7 @@ class Request:
         return self.n if isinstance(self.input, Chat) else self.n * len(self.input)
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     """A prompt as one backend takes it: `ids` if it takes them, else `text`."""
 
     text: str
@@ -103,8 +99,7 @@ class Prompt:
     tokens: int | None = None  # None when only the backend's reply will tell
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(Struct, frozen=True):
     prompt: Prompt
     sampling: Sampling
     max_tokens: int | None  # None only when the prompt's length or the context is unknown

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from gateway.core.errors import BackendFault, GatewayError, backend_error, invalid
 from gateway.core.events import LOGPROB_FLOOR, Step
 from gateway.core.request import Call, Format, Json
+from gateway.dialects.framing import parse_json
 
 # GETs a path, or POSTs a body to it. Gives the JSON reply, or None when the server has no such
 # route or refuses the request. Any other failure is a BackendFault.
@@ -70,8 +71,14 @@ class Wanted:
 class Decoder(ABC):
     """Reads the reply to one call. A wrong shape may raise KeyError, TypeError and the like."""
 
+    typed: ClassVar[bool] = False  # whether `parse` checks the type of every value that is used
+
     def __init__(self, call: Call) -> None:
         self.call = call
+
+    def parse(self, data: bytes) -> Any:
+        """What `event` and `whole` are given."""
+        return parse_json(data)
 
     @abstractmethod
     def event(self, event: Any) -> Step:

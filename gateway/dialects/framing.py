@@ -37,6 +37,13 @@ class Framer:
             chunk = b"\n\n"
         elif self._after_cr or b"\r" in chunk:
             chunk = self._unify_line_ends(chunk)
+        elif (  # as most reads are: one whole event, and nothing else
+            chunk[:5] == b"data:"
+            and chunk[-3:] == b"}\n\n"
+            and chunk.find(b"\n") == len(chunk) - 2
+            and not (self._partial or self._data)
+        ):
+            return [chunk[5:-2].lstrip()]
         *lines, rest = chunk.split(b"\n")
         if lines and self._partial:
             lines[0] = bytes(self._partial + lines[0])

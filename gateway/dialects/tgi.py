@@ -1,13 +1,16 @@
 """Text Generation Inference, 0.8 to 3.3."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import msgspec
+from msgspec import Struct
+
 from gateway import grammar
 from gateway.core.errors import GatewayError, backend_error, prompt_too_long, unsupported
-from gateway.core.events import LOGPROB_FLOOR, Cause, Step, Token
+from gateway.core.events import LOGPROB_FLOOR, MOST, Cause, Natural, Step, Token
 from gateway.core.request import Call, Format, Json
 from gateway.dialects.base import (
     Capabilities,
@@ -20,6 +23,7 @@ from gateway.dialects.base import (
     parse_version,
     status_error,
 )
+from gateway.dialects.framing import parse_json
 
 # From 3.0 a long answer is stitched from rounds. A round that cannot start reads as `length`.
 ROUND = 1024
@@ -145,61 +149,96 @@ def _error(status: int, reply: Any) -> GatewayError:
     return status_error(status, message)
 
 
-def _tokens(entries: list[Json]) -> list[Token]:
-    return [
-        Token(
-            entry["text"],
-            entry["id"],
-            # The usual case skips a function call per token.
-            score if (score := entry["logprob"]) and score > LOGPROB_FLOOR else logprob(score),
-            entry.get("special", False),
-        )
-        for entry in entries
-    ]
+class _Token(Token, kw_only=True):
+    """TGI's fields have the same names, so its JSON is read straight into tokens."""
+
+    id: Natural
+    logprob: float | None
+
+
+class _Details(Struct):
+    finish_reason: str
+    seed: int | None = None
+    input_length: Natural | None = None
+    tokens: list[_Token] | None = None
+    top_tokens: list[list[_Token]] | None = None
+    prefill: list[_Token] | None = None
+
+
+class _Record(Struct):
+    """An event of a stream, or a whole reply."""
+
+    token: _Token | None = None
+    top_tokens: list[_Token] | None = None
+    details: _Details | None = None
+    error: Any = None
+    error_type: Any = None
+
+
+_Reply = _Record | tuple[_Record]  # some hosts answer as TGI's root route does
+_read = msgspec.json.Decoder(_Reply).decode
+
+
+def _bounded(given: Sequence[Token] | None) -> list[Token]:
+    tokens = list(given or ())
+    for token in tokens:
+        if not (token.logprob is None or token.logprob > LOGPROB_FLOOR):
+            token.logprob = logprob(token.logprob)
+    return tokens
 
 
 class _Decoder(Decoder):
     """Text comes from the tokens: `generated_text` is empty when it ends inside a character."""
+
+    typed = True
 
     def __init__(self, call: Call, stitches: bool) -> None:
         super().__init__(call)
         self._stitches = stitches
         self._count = 0
 
-    def event(self, event: Any) -> Step:
-        if "error" in event:  # a stream answers 200 even to a request that it refuses
-            raise _error(_EVENT_STATUS.get(event.get("error_type"), 500), event)
-        tokens = _tokens([event["token"]])
+    def parse(self, data: bytes) -> _Record:
+        try:
+            reply = _read(data)
+        except ValueError:  # NaN or a cut character, if it is JSON at all
+            reply = msgspec.convert(parse_json(data), _Reply)
+        record: _Record = reply[0] if isinstance(reply, tuple) else reply
+        if record.error is not None:  # a stream answers 200 even to a request that it refuses
+            raise _error(_EVENT_STATUS.get(record.error_type, 500), record.error)
+        return record
+
+    def event(self, event: _Record) -> Step:
+        if event.token is None:
+            raise KeyError("token")
+        tokens = _bounded((event.token,))
         self._count += 1
         if self.call.top_logprobs:
-            tokens[0].top = _tokens(event.get("top_tokens") or [])
-        details = event.get("details")
-        if details is None:
+            tokens[0].top = _bounded(event.top_tokens)
+        if event.details is None:
             return Step(tokens)
-        return self._last(tokens, details, details.get("input_length"))
+        return self._last(tokens, event.details, event.details.input_length)
 
-    def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:
-        if isinstance(reply, list):  # some hosts answer as TGI's root route does
-            (reply,) = reply
-        if "error" in reply:
-            return self.event(reply)
-        details = reply["details"]
-        tokens = _tokens(details["tokens"])
+    def whole(self, reply: _Record, headers: Mapping[bytes, bytes]) -> Step:
+        details = reply.details
+        if details is None or details.tokens is None:
+            raise KeyError("tokens")
+        tokens, prefill = _bounded(details.tokens), _bounded(details.prefill)
         self._count = len(tokens)
         if self.call.top_logprobs:
-            for token, top in zip(tokens, details.get("top_tokens") or [], strict=False):
-                token.top = _tokens(top)
-        prefill = _tokens(details.get("prefill") or [])
+            for token, top in zip(tokens, details.top_tokens or (), strict=False):
+                token.top = _bounded(top)
         counted = int(headers.get(b"x-prompt-tokens", len(prefill)))
+        if not 0 <= counted < MOST:
+            raise ValueError(counted)
         step = self._last(tokens, details, counted or None)
         step.prefill = prefill
         return step
 
-    def _last(self, tokens: list[Token], details: Json, prompt_tokens: int | None) -> Step:
-        cause = _CAUSES.get(details["finish_reason"])
+    def _last(self, tokens: list[Token], details: _Details, prompt_tokens: int | None) -> Step:
+        cause = _CAUSES.get(details.finish_reason)
         if cause is None:
             raise backend_error("gave up on the answer", "unknown finish reason")
         early = cause == "length" and self._count < (self.call.max_tokens or 0)
         if early and self._stitches and self._count and self._count % ROUND == 0:
             return Step(tokens, None, prompt_tokens, paused=True)
-        return Step(tokens, cause, prompt_tokens, seed=details.get("seed"))
+        return Step(tokens, cause, prompt_tokens, seed=details.seed)

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from typing import Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
 from gateway.core.request import Chat, Prompt, RawPrompt, Tools

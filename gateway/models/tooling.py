@@ -5,8 +5,10 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import count, product
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.core.errors import GatewayError
 from gateway.core.request import Chat, Json
@@ -44,8 +46,7 @@ _TRIALS: dict[str, list[Json]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Habits:
+class _Habits(Struct, frozen=True):
     """What a template needs of past calls, beyond what transformers documents."""
 
     text_arguments: bool  # DeepSeek's add them to a string

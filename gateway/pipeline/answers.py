@@ -2,8 +2,9 @@
 
 import asyncio
 from contextlib import aclosing
-from dataclasses import replace
 from time import monotonic
+
+from msgspec.structs import replace
 
 from gateway import telemetry
 from gateway.cache.entry import dump_entry, load_entry

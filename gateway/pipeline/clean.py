@@ -3,9 +3,10 @@
 from asyncio import CancelledError
 from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from functools import partial
 from typing import Literal
+
+from msgspec.structs import replace
 
 from gateway import telemetry
 from gateway.core.events import LOGPROB_FLOOR, Delta, Deltas, Finish, Step, Steps, Token

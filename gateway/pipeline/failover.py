@@ -5,10 +5,11 @@ import random
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from gateway import telemetry
 from gateway.core.errors import BackendFault, BrokenOff, Unreachable, backend_error

@@ -1,8 +1,10 @@
 """A request bound to a model: what is forwarded, what is named as ignored, and what is refused."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from gateway.core.errors import invalid, unsupported
 from gateway.core.request import Chat, RawPrompt, Request, Sampling
@@ -15,12 +17,11 @@ from gateway.upstream.replica import Replica, Send
 
 CacheMode = Literal["use", "refresh", "bypass"]
 
-_NEUTRAL = {field.name: field.default for field in fields(Sampling)}
+_NEUTRAL = asdict(Sampling())
 _AFFINITY_CHARACTERS = 1024
 
 
-@dataclass(slots=True)
-class Origin:
+class Origin(Struct):
     """What the caller's headers decide."""
 
     caller: str = ""  # scopes cache entries
@@ -39,8 +40,7 @@ class Origin:
         return self.trace
 
 
-@dataclass(slots=True)
-class Job:
+class Job(Struct):
     request: Request
     origin: Origin
     model: Model

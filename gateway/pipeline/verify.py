@@ -2,7 +2,8 @@
 
 import asyncio
 from contextlib import aclosing
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gateway import telemetry
 from gateway.core.errors import BrokenOff, GatewayError

@@ -9,7 +9,7 @@ import orjson
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, GatewayError, Unreachable, backend_error
-from gateway.core.events import Step, Steps, Token
+from gateway.core.events import MOST, Step, Steps, Token
 from gateway.core.request import Call, Json
 from gateway.dialects import DIALECTS
 from gateway.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
@@ -24,10 +24,8 @@ Witness = Callable[[str, Json], None]  # is shown the path and the body of a cal
 # `Replica.generate`, or something that wraps it to watch the call.
 Send = Callable[["Replica", Call, bytes, float, Witness | None], Steps]
 
-_MOST = 2**30 - 1  # above any token id or count
-
 # What reading a reply of the wrong shape raises.
-MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 
 def malformed(error: Exception) -> BackendFault:
@@ -127,10 +125,12 @@ class Replica:
                 raise _refusal(dialect, connection, await connection.read_all(due))
             decoder = dialect.decoder(call)
             if not call.stream:
-                step = decoder.whole(parse_json(await connection.read_all(due)), connection.headers)
+                reply = decoder.parse(await connection.read_all(due))
+                step = decoder.whole(reply, connection.headers)
                 if not (step.end or step.paused):
                     raise decoder.cut_off()
-                yield _vetted(step)
+                del reply
+                yield step if decoder.typed else _vetted(step)
                 return
             framer = Framer()
             while not finished:
@@ -190,7 +190,7 @@ def _vetted(step: Step) -> Step:
     if step.prefill:
         _vet_tokens(step.prefill)
     count = step.prompt_tokens
-    if not (count is None or (type(count) is int and 0 <= count < _MOST)):
+    if not (count is None or (type(count) is int and 0 <= count < MOST)):
         raise TypeError
     return step
 
@@ -200,8 +200,8 @@ def _vet_tokens(tokens: Sequence[Token]) -> None:
         id, span = token.id, token.span
         if not (
             type(token.text) is str
-            and (id is None or (type(id) is int and 0 <= id < _MOST))
-            and (type(span) is int and 0 <= span < _MOST)
+            and (id is None or (type(id) is int and 0 <= id < MOST))
+            and (type(span) is int and 0 <= span < MOST)
         ):
             raise TypeError
         if token.top:
@@ -213,7 +213,9 @@ def _decode(decoder: Decoder, records: list[bytes]) -> tuple[Step, Exception | N
     merged = Step([])
     try:
         for record in records:
-            step = _vetted(decoder.event(parse_json(record)))
+            step = decoder.event(decoder.parse(record))
+            if not decoder.typed:
+                _vetted(step)
             if merged.tokens:
                 merged.tokens += step.tokens
                 step.tokens = merged.tokens
