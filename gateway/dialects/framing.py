@@ -8,6 +8,7 @@ import orjson
 from gateway.core.errors import backend_error
 
 MAX_RECORD_BYTES = 64 * 1024 * 1024
+_CR = ord("\r")  # `in` is several times faster with a number
 
 
 def parse_json(data: bytes) -> Any:
@@ -35,7 +36,7 @@ class Framer:
         """The records that this chunk completes. An empty chunk is the end of the stream."""
         if not chunk:
             chunk = b"\n\n"
-        elif self._after_cr or b"\r" in chunk:
+        elif self._after_cr or _CR in chunk:
             chunk = self._unify_line_ends(chunk)
         elif (  # as most reads are: one whole event, and nothing else
             chunk[:5] == b"data:"
