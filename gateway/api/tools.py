@@ -30,6 +30,8 @@ def parse_tools(
     tools: Sequence[Json] | None, choice: Any, parallel: bool | None, flat: bool = False
 ) -> Tools | None:
     """None when no call is possible. Responses gives a function's fields `flat`, beside `type`."""
+    if tools is None and choice is None:
+        return None
     if len(tools or ()) > MAX_TOOLS:
         raise invalid("tools", f"tools: at most {MAX_TOOLS} are allowed.")
     offered = [_function(tool, f"tools[{place}]", flat) for place, tool in enumerate(tools or ())]

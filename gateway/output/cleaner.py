@@ -81,8 +81,9 @@ class Cleaner:
                 text += self._special(token)
             elif self._alert is None or not self._alert.isdisjoint(piece):
                 text += self._scan(piece, token.span)
-            else:
+            elif piece:  # most tokens end here
                 text += piece
+                continue
             self._inside_character = not (piece or token.special)
             if self.cause:
                 break

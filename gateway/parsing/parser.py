@@ -69,6 +69,11 @@ class Parser:
         self._settled, self.idle_unless = self._source.length, None
         return self._take_pieces()
 
+    def close(self) -> None:
+        """Both refer back to the parser, which would leave it to the garbage collector."""
+        self._reading.close()
+        del self._calls
+
     def _take_pieces(self) -> list[Piece]:
         pieces, self._pieces = self._pieces, []
         return [Piece(kind, "".join(parts)) for kind, parts in pieces]

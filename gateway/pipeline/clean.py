@@ -56,6 +56,8 @@ async def cleaned(job: Job, call: Call, index: int, deadline: float) -> Deltas:
         abandoned = True  # the backend has read the prompt, even if no token has come
         raise
     finally:
+        if splitter:
+            splitter.parser.close()
         if job.origin.charge and (cleaner.count or cleaner.cause or abandoned):
             job.origin.charge(cleaner.count + (0 if index % request.n else prompt_tokens or 0))
     assert cleaner.cause
