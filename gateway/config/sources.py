@@ -133,7 +133,9 @@ def _read_file(path: Path, environment: Mapping[str, str]) -> Json:
         raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:  # its full text would quote the line, secrets and all
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SetupError(f"{path}, line {line}: {error.problem}") from None
+        odd = re.search(r"(?m)^ *\t|\xa0", text)
+        hint = "; use plain spaces, not tabs or no-break spaces" if odd else ""
+        raise SetupError(f"{path}, line {line}: {error.problem}{hint}") from None
     except RecursionError:
         raise SetupError(f"{path} nests too deep, or an alias refers to itself") from None
     except (yaml.YAMLError, ValueError) as error:

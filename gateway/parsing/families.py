@@ -142,7 +142,7 @@ _FAMILIES = (
             ),
         ),
         inner=("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-        ends=frozenset({"<|observation|>"}),
+        ends=frozenset({"<|observation|>", "<|user|>"}),  # its template closes no turn
     ),
     Family(
         "qwen-xml",

@@ -134,6 +134,7 @@ def test_models_inherit_the_top_level(load, models):
         (BACKEND + "backend: b", "backends is set twice"),
         (BACKEND + "api_keys: ['${MISSING}']", "${MISSING}, but that variable is not set"),
         (BACKEND + "\tport: 1", "line 2"),
+        ("host:\xa0a\n" + BACKEND, "use plain spaces"),
         (BACKEND + "redis: http://r", "a Redis URL starts with"),
         ("backends: ftp://a", "backends[0]: a backend URL starts with"),
         ("backends: a:port", "backends[0]"),
