@@ -38,7 +38,7 @@ async def _measure(
     names: Sequence[str], sections: Sequence[str], rounds: int, scale: float, profile: Path | None
 ) -> report.Figures:
     tgi.vocabulary()
-    for name in PINS.keys() & names:
+    for name in names:
         install(name)
     everything: report.Figures = {}
     with open_lab() as lab:
@@ -68,7 +68,7 @@ def _subjects(listed: str | None, peers: bool) -> list[str]:
 
 
 @click.command()
-@click.option("--peers", is_flag=True, help="Add nginx (from PATH), SMG and LiteLLM (from PyPI).")
+@click.option("--peers", is_flag=True, help="Install and add nginx, SMG and LiteLLM.")
 @click.option("--subjects", metavar="A,B", help=f"Some of {','.join(SUBJECTS)}.")
 @click.option("--only", type=click.Choice(list(SECTIONS)), multiple=True, help="Repeatable.")
 @click.option("--rounds", type=click.IntRange(1), help="Samples of each figure.  [default: 5]")

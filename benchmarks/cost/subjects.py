@@ -1,5 +1,6 @@
 """What is measured. Each keeps its defaults, but for what holds it to loopback or caps the load."""
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from benchmarks.tgi import MODEL
 
 PINS = {"smg": "smg==1.13.0", "litellm": "litellm[proxy]==1.108.22"}
 
+_NGINX_PROGRAM = Path(sys.prefix, "peers/nginx/usr/sbin/nginx")
 _NGINX = """
 daemon off;
 master_process off;
@@ -53,7 +55,23 @@ def _installed(name: str) -> Path:
 
 
 def install(name: str) -> None:
-    """A peer from PyPI gets an environment of its own, inside this one."""
+    """Each peer gets a folder of its own, inside this environment."""
+    if name in PINS:
+        _from_pypi(name)
+    elif name == "nginx" and not _NGINX_PROGRAM.exists() and shutil.which("apt-get"):
+        _unpack_nginx()
+
+
+def _unpack_nginx() -> None:
+    """Debian's package, without root and without starting a service."""
+    folder = _NGINX_PROGRAM.parents[2]
+    folder.mkdir(parents=True, exist_ok=True)
+    click.echo(f"Unpacking nginx into {folder}", err=True)
+    command = "apt-get -qq download nginx && dpkg-deb -x nginx_*.deb . && rm nginx_*.deb"
+    subprocess.run(["sh", "-c", command], cwd=folder, stdout=sys.stderr)
+
+
+def _from_pypi(name: str) -> None:
     folder = _installed(name).parents[1]
     stamp = folder / "pin"
     if stamp.exists() and stamp.read_text() == PINS[name]:
@@ -77,7 +95,8 @@ def _relay(lab: Lab, backend: Process) -> Process:
 def _nginx(lab: Lab, backend: Process) -> Process:
     port = free_port()
     config = lab.write("nginx.conf", (_NGINX % (backend.port, port)).encode())
-    command = [program("nginx"), "-p", lab.folder, "-c", config, "-e", "stderr"]
+    nginx = _NGINX_PROGRAM if _NGINX_PROGRAM.exists() else program("nginx")
+    command = [nginx, "-p", lab.folder, "-c", config, "-e", "stderr"]
     return lab.start("nginx", port, command)
 
 
