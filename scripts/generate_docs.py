@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from msgspec.structs import fields
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 

@@ -50,7 +50,7 @@ def test_a_named_call_and_its_result(sdk):
 
 def test_a_forced_call_without_parameters_ends(sdk):
     tools = [{"type": "function", "function": {"name": "weather"}}]
-    asked = {"model": "m", "temperature": 0, "max_tokens": 40, "tool_choice": "required"}
+    asked = {"model": "m", "temperature": 0, "max_tokens": 200, "tool_choice": "required"}
     reply = sdk.chat.completions.create(messages=[user("Weather in Oslo?")], tools=tools, **asked)
     assert reply.choices[0].finish_reason == "tool_calls"
     assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == {}

@@ -62,7 +62,8 @@ def test_serve_lines_are_valid(real_model, words):
 def test_settings_files_are_valid(tmp_path, text):
     (tmp_path / "gateway.yaml").write_text(text)
     secrets = {name: sha256(name.encode()).hexdigest() for name in re.findall(r"\$\{(\w+)\}", text)}
-    assert load_settings({}, str(tmp_path / "gateway.yaml"), secrets).served_models()
+    flags = {} if "backends" in text else {"backends": ["tgi"]}
+    assert load_settings(flags, str(tmp_path / "gateway.yaml"), secrets).served_models()
 
 
 def test_the_error_table_has_every_code_with_its_status():

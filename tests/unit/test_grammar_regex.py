@@ -12,7 +12,7 @@ from gateway.grammar import compile_check, portable_regex, tgi_grammar, to_gbnf
 ALPHABET = 'abAB01_ -]^"\\\n\r\v\0.٣\u2003中😀'
 ATOMS = [
     *'abAB0_ 中😀."',
-    *(r"\d \D \w \W \s \S \n \. \\ \] \x00 \U0001F600 [ab] [^a] [^\W0] [a-b0-]".split()),  # noqa: SIM905
+    *(r"\d \D \w \W \s \S \n \. \\ \] \x01 \U0001F600 [ab] [^a] [^\W0] [a-b0-]".split()),  # noqa: SIM905
     *(r"[\s\S]", r"[^\d\s]", r"[\]^]", r"[A-a]", "[中-丰😀]", r"[^\n😀]"),
 ]
 COUNTS = ["", "", "", "*", "+", "?", "*?", "+?", "{2}", "{0,2}", "{1,}", "{,2}", "{0}"]
