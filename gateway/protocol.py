@@ -20,6 +20,11 @@ class Protocol(HttpToolsProtocol):
         super().connection_made(transport)
         self.arriving_since = monotonic()
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.cycle:
+            self.cycle.transport = self.transport  # a joiner and its request refer to each other
+        super().connection_lost(exc)
+
     def data_received(self, data: bytes) -> None:
         self.arriving_since = self.arriving_since or monotonic()
         if self._head_bytes > _MAX_HEAD_BYTES:

@@ -13,7 +13,7 @@ from gateway.api import openai
 from gateway.api.exchange import ClientLeft, Exchange
 from gateway.api.routes import Route, routes_for
 from gateway.api.service import Service
-from gateway.core.errors import BackendFault, GatewayError
+from gateway.core.errors import BackendFault, GatewayError, drop_frames
 
 log = logging.getLogger("gateway")
 
@@ -42,8 +42,9 @@ class Router:
                 exchange.span = self._service.tracer.begin(report, exchange.headers)
         try:
             await self._handle(route, exchange)
-        except ClientLeft:
+        except ClientLeft as left:
             report.status = CLIENT_LEFT
+            drop_frames(left)
         except Exception as raised:  # a bug must still end in a well-formed reply
             error = raised if isinstance(raised, GatewayError) else _bug(raised, report.request_id)
             if counted:
@@ -51,6 +52,7 @@ class Router:
                 report.detail = error.detail or None if isinstance(error, BackendFault) else None
             body = route.error_body(error) if route else openai.error_body(error)
             await exchange.fail(error, body)
+            drop_frames(raised)
         finally:
             exchange.close()
             seconds = monotonic() - report.started
@@ -65,7 +67,7 @@ class Router:
                 self._free_failed(exchange.body_bytes)
 
     def _free_failed(self, body_bytes: int) -> None:
-        """An exception's frames hold its request in a cycle, and the collector counts no bytes."""
+        """A rare failure may still leave a cycle, and the collector counts objects, not bytes."""
         self._failed_bytes += body_bytes
         if self._failed_bytes > _COLLECT_AFTER_BYTES:
             self._failed_bytes = 0

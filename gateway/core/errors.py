@@ -94,6 +94,13 @@ class SetupError(Exception):
     """Something that the operator has to fix: a setting, a file or a missing package."""
 
 
+def drop_frames(error: BaseException | None) -> None:
+    """An exception and its frames are a cycle, which would keep the request until a collection."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 def invalid(param: str | None, message: str) -> GatewayError:
     return GatewayError("invalid_request", message, param)
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from gateway import telemetry
-from gateway.core.errors import BackendFault, BrokenOff, Unreachable, backend_error
+from gateway.core.errors import BackendFault, BrokenOff, Unreachable, backend_error, drop_frames
 from gateway.core.events import Step, Steps, Token
 from gateway.core.request import Call, Prompt, Sampling
 from gateway.dialects.base import Dialect, Fetch
@@ -138,6 +138,7 @@ async def generate(job: Job, call: Call, affinity: bytes, deadline: float) -> St
                         break
         except BackendFault as error:
             fault = error
+            drop_frames(fault)
         except GeneratorExit:  # the gateway ended the answer itself
             replica.breaker.succeeded()
             raise

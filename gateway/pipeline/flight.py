@@ -6,7 +6,7 @@ from contextlib import aclosing
 from copy import copy
 from itertools import pairwise
 
-from gateway.core.errors import GatewayError
+from gateway.core.errors import GatewayError, drop_frames
 from gateway.core.events import Delta, Deltas, fold
 
 _FOLD_EVERY = 32  # deltas; folded, an answer takes a fraction of the memory
@@ -42,6 +42,7 @@ class Flight:
         self._readers: list[Reader] = []
         self._ended = False
         self._error: Exception | None = None
+        self._task: asyncio.Task[None] | None = None
         self._demand: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
 
@@ -76,9 +77,10 @@ class Flight:
             if not reader.dropped:
                 self._readers.remove(reader)
             _wake(self._demand)
-            if not (self._readers or self._ended):
+            if self._task and not (self._readers or self._ended):
                 self.open = False
                 self._task.cancel()
+                self._task = None  # a cancelled task keeps its frames, which keep this
 
     async def _pump(self, source: Deltas, store: Callable[[list[Delta]], Awaitable[None]]) -> None:
         try:
@@ -91,6 +93,8 @@ class Flight:
                     self._wake_readers()
         except Exception as error:  # raised again by each reader
             self._error = error
+            if isinstance(error, GatewayError):  # a bug's frames are logged
+                drop_frames(error)
         self._ended = True
         self._wake_readers()
         if self._error is None and self.open and self._room >= 0:

@@ -124,7 +124,7 @@ class Connection(asyncio.Protocol):
 
     def _wait(self, deadline: float) -> asyncio.Future[None]:
         if self._error is not None:
-            raise self._error
+            raise copy(self._error)  # the one that is kept must not hold its callers' frames
         self._expire_at(deadline)
         self._waiter = self._loop.create_future()
         return self._waiter
