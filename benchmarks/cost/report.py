@@ -32,7 +32,7 @@ def _spread(samples: list[float]) -> str:
 
 
 def budgets(figures: Figures) -> list[tuple[str, float, float]]:
-    """Those that this run can judge: the words, the gateway's median, and the most allowed."""
+    """Those that this run can judge: the words, the gateway's figure, and the most allowed."""
 
     def of(figure: str, name: str = "gateway", times: float = 1) -> float | None:
         samples = figures.get(figure, {}).get(name)
@@ -46,8 +46,11 @@ def budgets(figures: Figures) -> list[tuple[str, float, float]]:
     ]
     hit = f"{HIT_CPU}: from memory, at most smg's per request"
     every.append((hit, of(HIT_CPU, "memory"), of(REQUEST_CPU, "smg")))
-    for figure, most in ((ADDED_LATENCY, 1), (LOADED_MEMORY, 150), (HELD_MEMORY, 400)):
-        every.append((f"{figure}: under {most}", of(figure), most))
+    every.append((f"{ADDED_LATENCY}: under 1", of(ADDED_LATENCY), 1))
+    for figure, most in ((LOADED_MEMORY, 150), (HELD_MEMORY, 400)):
+        # Memory climbs while the cache fills, so a median would flatter it.
+        peak = max(figures.get(figure, {}).get("gateway", []), default=None)
+        every.append((f"{figure}: always under {most}", peak, most))
     return [(words, ours, most) for words, ours, most in every if ours is not None and most]
 
 

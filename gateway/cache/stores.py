@@ -17,7 +17,7 @@ class Store(Protocol):
 class MemoryStore:
     """Drops the least recently used entries to stay within its size."""
 
-    _ENTRY_OVERHEAD = 350  # the key and the Python objects around the value
+    _ENTRY_OVERHEAD = 450  # the key and the Python objects around the value
 
     def __init__(self, max_bytes: int) -> None:
         self._free = self._max_bytes = max_bytes
@@ -38,7 +38,8 @@ class MemoryStore:
             return
         while self._free < size:
             self._drop(next(iter(self._entries)))
-        self._entries[key] = (monotonic() + ttl, value)
+        # The copy sheds the encoder's spare room, which can be half as much again.
+        self._entries[key] = (monotonic() + ttl, bytes(memoryview(value)))
         self._free -= size
 
     def _drop(self, key: str) -> None:

@@ -149,7 +149,7 @@ class Settings(ModelOptions):
     """Redis URL for the cache and rate limits. Without it they stay in memory."""
     redis_timeout: Seconds = 0.25
     """Seconds to wait for Redis before going on without it."""
-    cache_memory_bytes: Count = 32 * MIB
+    cache_memory_bytes: Count = 16 * MIB
     """Size of each process's cache when there is no Redis."""
     cache_entry_bytes: Count = 4 * MIB
     """Larger answers are neither cached nor shared."""

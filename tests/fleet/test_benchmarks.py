@@ -82,6 +82,11 @@ def test_budgets_compare_medians_of_the_subjects_that_ran():
     assert [(ours, round(most)) for _, ours, most in judged] == [(510, 500), (510, 1000)]
 
 
+def test_memory_is_judged_at_its_highest():
+    judged = report.budgets({sections.LOADED_MEMORY: {"gateway": [120, 160, 140]}})
+    assert [(ours, most) for _, ours, most in judged] == [(160, 150)]
+
+
 def test_a_stream_without_its_end_counts_as_cut():
     event = b'data: {"choices": [{"index": 0, "text": "a", "finish_reason": "stop"}]}\n\n'
     headers = {b"content-type": b"text/event-stream"}

@@ -1,5 +1,9 @@
 """Keys and entries outlive a release in Redis, so version 1 of both is pinned here."""
 
+import tracemalloc
+
+import pytest
+
 from gateway.api.chat import ChatWire
 from gateway.cache.entry import dump_entry, load_entry
 from gateway.cache.key import cache_key
@@ -51,3 +55,17 @@ async def test_memory_keeps_the_most_recently_used_within_its_size():
     await store.set("c", b"x" * 1000, 60)
     await store.set("huge", b"x" * 3000, 60)
     assert [bool(await store.get(name)) for name in ("a", "b", "c", "huge")] == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("length", [5, 300, 1000, 10_000])
+async def test_a_full_memory_store_takes_no_more_than_its_size(length):
+    size = 2**20
+    tracemalloc.start()
+    try:
+        store = MemoryStore(size)
+        for number in range(4000):
+            await store.set(f"gateway:1:{number:064}", dump_entry([Delta(0, "x" * length)]), 60)
+        taken, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 0.6 * size < taken < 1.05 * size
