@@ -59,6 +59,9 @@ def _past_limits(size: int) -> Iterator[tuple[str, Question]]:
     yield "A prompt past the context", _refusal(CHAT, long, **saying(" a" * SMALL_CONTEXT))
     yield "39,000 messages, past the context", _refusal(CHAT, long, messages=[_HELLO] * 39_000)
     yield "Over 200,000 JSON items", _refusal(CHAT, bad, metadata=[[]] * 200_000)
+    yield "8,000,000 token ids", _refusal(COMPLETIONS, bad, prompt=_many(1, 16_000_000))
+    ids = [1000] * 1_990_000
+    yield "1,990,000 token ids, past the context", _refusal(COMPLETIONS, long, prompt=ids)
     full = f"{round(size / MIB)} MiB of"
     yield f"{full} nesting", _refusal(CHAT, bad, metadata=nested(size // 2))
     yield f"{full} stops", _refusal(CHAT, bad, stop=_many("a", size))
@@ -67,7 +70,6 @@ def _past_limits(size: int) -> Iterator[tuple[str, Question]]:
     yield f"{full} special tokens", _refusal(CHAT, long, **saying("<|im_end|>" * (size // 10)))
     yield f"{full} messages", _refusal(CHAT, bad, messages=_many(_HELLO, size))
     yield f"{full} prompts", _refusal(COMPLETIONS, bad, prompt=_many("a", size))
-    yield f"{full} token ids", _refusal(COMPLETIONS, long, prompt=_many(1000, size))
     yield f"{full} empty lists", _refusal(CHAT, bad, metadata=_many([], size))
 
 

@@ -39,8 +39,8 @@ def parse_json(data: bytes, settings: Settings) -> Json:
         except UnicodeError:
             raise invalid(None, "The request body is broken UTF-16. Send it as UTF-8.") from None
     data = data.removeprefix(codecs.BOM_UTF8)
-    if _more_items_than(data, most := settings.max_json_items):
-        raise invalid(None, f"The request body may hold at most {most} strings, lists and objects.")
+    if len(data) > settings.max_json_items:
+        _refuse_too_many_items(data, settings.max_json_items)
     try:
         payload = orjson.loads(data)
     except orjson.JSONDecodeError as error:
@@ -55,13 +55,18 @@ def parse_json(data: bytes, settings: Settings) -> Json:
     return payload
 
 
-def _more_items_than(data: bytes, limit: int) -> bool:
+def _refuse_too_many_items(data: bytes, limit: int) -> None:
     """Counted before parsing: millions of them would stall every other request for seconds."""
-    if len(data) <= limit or data.count(b'"') // 2 + _brackets(data) <= limit:
-        return False
+    values = 10 * limit  # numbers cost far less each
+    if data.count(b'"') // 2 + _brackets(data) <= limit and data.count(b",") <= values:
+        return
     data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    strings = data.count(b'"') // 2
-    return strings > limit or strings + _brackets(b"".join(data.split(b'"')[::2])) > limit
+    if (strings := data.count(b'"') // 2) <= limit:
+        structure = b"".join(data.split(b'"')[::2])
+        if strings + _brackets(structure) <= limit and structure.count(b",") <= values:
+            return
+    most = f"{limit} strings, lists and objects, and {values} token ids or other values"
+    raise invalid(None, f"The request body may hold at most {most}.")
 
 
 def _brackets(data: bytes) -> int:

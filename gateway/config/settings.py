@@ -173,7 +173,7 @@ class Settings(ModelOptions):
     max_json_depth: int = Field(default=128, ge=8, le=250)
     """Deepest nesting in a request body."""
     max_json_items: Count = 200_000
-    """Most strings, lists and objects in a request body. A plain message is five."""
+    """Most strings, lists and objects in a body; a message is five. Token ids: ten times this."""
     max_n: Count = 128
     """Largest `n`."""
     max_choices: Count = 2048

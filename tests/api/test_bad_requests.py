@@ -185,9 +185,16 @@ def test_a_body_of_very_many_items_is_refused(served, item):
     assert "200000 strings, lists and objects" in refused.error["message"]
 
 
-def test_numbers_and_the_text_in_strings_are_not_items(served):
+def test_a_body_of_millions_of_numbers_is_refused(served):
+    assert served.chat(extra=[1] * 1_999_900).status == 200
+    refused = served.complete([1] * 2_000_100)
+    assert refused.failure == (400, "invalid_request")
+    assert "2000000 token ids" in refused.error["message"]
+
+
+def test_the_text_in_strings_holds_no_items(served):
     assert served.chat(extra=['[{"\\"' * 300_000, "\\", "[" * 300_000]).status == 200
-    assert served.chat(extra=[1] * 300_000).status == 200
+    assert served.chat(extra="1," * 2_100_000).status == 200
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(served):
