@@ -65,10 +65,11 @@ class Stage:
     def command(self, argv, env=None, options=(), writable=False):
         """The root is read-only, unless this is a build step."""
         sandbox = [program("bwrap"), "--die-with-parent", "--unshare-pid", "--as-pid-1"]
-        sandbox += ["--bind", self.root, "/", "--dev", "/dev", "--proc", "/proc"]
+        sandbox += ["--bind", self.root, "/", "--dev", "/dev", "--proc", "/proc", *options]
+        # After the options, or a fresh /tmp would hide a Python that lies below /tmp.
         for path in (*_SYSTEM, *_LOOKUP, "/etc/pip.conf", self._python):
             sandbox += ["--dir", Path(path).parent, "--ro-bind-try", path, path]
-        sandbox += [*options, "--remount-ro", "/dev", "--chdir", self.workdir, "--clearenv"]
+        sandbox += ["--remount-ro", "/dev", "--chdir", self.workdir, "--clearenv"]
         if not writable:
             sandbox += ["--remount-ro", "/"]
         network = {name: value for name, value in os.environ.items() if _NETWORK.fullmatch(name)}
