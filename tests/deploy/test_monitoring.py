@@ -171,6 +171,9 @@ def test_redis_away(sites, prometheus, job):
 
 def test_a_single_burst_of_each_failure_is_seen(sites, prometheus):
     site = sites["faulty"]
+    site.tgi.start()
+    # A request before that would count as a backend error.
+    eventually(lambda: site.gateway.metric("gateway_replicas", state="healthy") > 0, "the replica")
     site.served.fresh()
     prometheus.expect("faulty")
     seen = []
