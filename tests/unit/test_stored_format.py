@@ -65,7 +65,10 @@ async def test_a_full_memory_store_takes_no_more_than_its_size(length):
         store = MemoryStore(size)
         for number in range(4000):
             await store.set(f"gateway:1:{number:064}", dump_entry([Delta(0, "x" * length)]), 60)
-        taken, _ = tracemalloc.get_traced_memory()
+        snapshot = tracemalloc.take_snapshot()
     finally:
         tracemalloc.stop()
+    # Other tests' servers allocate in their threads meanwhile.
+    ours = [tracemalloc.Filter(True, files) for files in (__file__, "*/gateway/cache/*")]
+    taken = sum(trace.size for trace in snapshot.filter_traces(ours).traces)
     assert 0.6 * size < taken < 1.05 * size
