@@ -13,6 +13,8 @@ from gateway.core.request import Json
 
 T = TypeVar("T")
 
+_VALUES_PER_ITEM = 10  # a number costs far less than a string, list or object
+
 
 def _whole_number(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
@@ -39,8 +41,12 @@ def parse_json(data: bytes, settings: Settings) -> Json:
         except UnicodeError:
             raise invalid(None, "The request body is broken UTF-16. Send it as UTF-8.") from None
     data = data.removeprefix(codecs.BOM_UTF8)
-    if len(data) > settings.max_json_items:
-        _refuse_too_many_items(data, settings.max_json_items)
+    if _too_many_items(data, most := settings.max_json_items):
+        raise invalid(
+            None,
+            f"The request body may hold at most {most} strings, lists and objects, "
+            f"and {_VALUES_PER_ITEM * most} token ids or other values.",
+        )
     try:
         payload = orjson.loads(data)
     except orjson.JSONDecodeError as error:
@@ -55,18 +61,17 @@ def parse_json(data: bytes, settings: Settings) -> Json:
     return payload
 
 
-def _refuse_too_many_items(data: bytes, limit: int) -> None:
+def _too_many_items(data: bytes, limit: int) -> bool:
     """Counted before parsing: millions of them would stall every other request for seconds."""
-    values = 10 * limit  # numbers cost far less each
-    if data.count(b'"') // 2 + _brackets(data) <= limit and data.count(b",") <= values:
-        return
+
+    def over(strings: int, text: bytes) -> bool:
+        return strings + _brackets(text) > limit or text.count(b",") > _VALUES_PER_ITEM * limit
+
+    if len(data) <= limit or not over(data.count(b'"') // 2, data):
+        return False
     data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if (strings := data.count(b'"') // 2) <= limit:
-        structure = b"".join(data.split(b'"')[::2])
-        if strings + _brackets(structure) <= limit and structure.count(b",") <= values:
-            return
-    most = f"{limit} strings, lists and objects, and {values} token ids or other values"
-    raise invalid(None, f"The request body may hold at most {most}.")
+    strings = data.count(b'"') // 2
+    return strings > limit or over(strings, b"".join(data.split(b'"')[::2]))
 
 
 def _brackets(data: bytes) -> int:
