@@ -3,7 +3,7 @@
 import os
 import shlex
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -72,12 +72,14 @@ def test_as_process_one_it_obeys_sigterm_while_it_starts(image, tokenizer):
     os.mkfifo(pipe)
     args = ["serve", "--backend", "http://127.0.0.1:8080", "--tokenizer", "/tokenizer"]
 
-    def being_read():
+    def writer():
         with suppress(OSError):  # there is no reader yet
-            return stack.enter_context(open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "w"))
+            return open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "w")
 
-    with ExitStack() as stack, image.start(args, mounts=tokenizer, isolated=True) as container:
-        container.wait_for(being_read, "the download")
+    with (
+        image.start(args, mounts=tokenizer, isolated=True) as container,
+        container.wait_for(writer, "the download"),
+    ):
         container.signal(signal.SIGTERM)
         assert container.process.wait(DEADLINE) == 128 + signal.SIGTERM
 
