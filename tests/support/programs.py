@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -22,4 +23,13 @@ def unavailable(reason: str) -> NoReturn:
 def program(name: str) -> str:
     tools = sorted(map(str, ENVIRONMENT.glob("tools/*/bin")))
     found = shutil.which(name, path=os.pathsep.join([*tools, *os.get_exec_path()]))
-    return found or unavailable(f"{name} is not installed; scripts/test --all installs it")
+    if not found or _is_dead_shim(found):
+        unavailable(f"{name} is not installed; scripts/test --all installs it")
+    return found
+
+
+def _is_dead_shim(path: str) -> bool:
+    """pyenv and its like keep a shim for a version that is not in use, and it only fails."""
+    if "/shims/" not in path:
+        return False
+    return subprocess.run([path, "--version"], capture_output=True).returncode != 0
