@@ -40,6 +40,7 @@ class Step(Struct, gc=False):
     prefill: Sequence[Token] = ()
     seed: int | None = None
     paused: bool = False  # the backend said `length` before the limit, and may be resumed
+    cached_tokens: int | None = None  # how much of the prompt the engine's prefix cache held
 
 
 class CallPart(Struct, gc=False):

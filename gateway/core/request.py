@@ -34,6 +34,9 @@ class Sampling(Struct, frozen=True):
     presence_penalty: float = 0.0
     seed: int | None = None
     logit_bias: Mapping[int, float] | None = None
+    ignore_eos: bool = False
+    min_tokens: int = 0  # no end token and no stop ends the answer before so many
+    cache_salt: str | None = None  # the engine's prefix cache is shared only within a salt
 
     @property
     def greedy(self) -> bool:
@@ -110,3 +113,4 @@ class Call(Struct, frozen=True):
     prefill: bool = False
     adapter: str | None = None
     stop_ids: tuple[int, ...] = ()  # like `stops`
+    logprobs: bool = True  # False when the caller wants none and `nan_check` is off

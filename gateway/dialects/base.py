@@ -95,6 +95,7 @@ class Decoder(ABC):
 
 class Dialect(ABC):
     name: ClassVar[str]
+    oldest_checked: ClassVar[str | None] = None  # None where a server's version cannot be told
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
@@ -123,6 +124,10 @@ class Dialect(ABC):
     @abstractmethod
     def error(self, status: int, reply: Any) -> GatewayError:
         """What a reply other than 200 means. `reply` is its JSON, or else its text."""
+
+    def advice(self) -> list[str]:
+        """The flags that this server lacks, as far as it shows: one sentence each, with why."""
+        return []
 
     async def tokenize(self, fetch: Fetch, text: str, plain: bool = False) -> list[int] | None:
         """The ids that the backend makes of a prompt, with any BOS; None if it cannot tell.

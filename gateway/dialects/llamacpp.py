@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from gateway import grammar
 from gateway.core.errors import GatewayError, backend_error, prompt_too_long
 from gateway.core.events import Cause, Step, Token
 from gateway.core.request import Call, Format, Json
@@ -19,15 +18,11 @@ from gateway.dialects.base import (
     logprob,
     status_error,
 )
+from gateway.grammar import fields
 
 _CAUSES: dict[str, Cause] = {"eos": "eos", "word": "stop", "limit": "length"}
 _RANDOM_SEED = 2**32 - 1
 _BRACKETED = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
-
-# Builds with llguidance allow endless blanks in JSON, in which a small model gets stuck.
-_FEW_BLANKS = {
-    "x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-}
 
 # Without this list, the reply repeats the prompt and every setting.
 _REPLY_FIELDS = (
@@ -103,9 +98,7 @@ class LlamaCpp(Dialect):
         return "/completion", body | (call.constraint or {})
 
     def constraint(self, format: Format) -> Json:
-        if format.regex is not None:  # a `%llguidance` regex would abort builds without it
-            return {"grammar": grammar.to_gbnf(format)}
-        return {"json_schema": grammar.backend_schema(format) | _FEW_BLANKS}
+        return fields.for_llamacpp(format)
 
     def decoder(self, call: Call) -> Decoder:
         return _Decoder(call)

@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from gateway import grammar
 from gateway.core.errors import (
     BackendFault,
     GatewayError,
     backend_error,
     nan_output,
     prompt_too_long,
-    unsupported,
 )
 from gateway.core.events import Cause, Step, Token
 from gateway.core.request import Call, Format, Json
@@ -31,6 +29,7 @@ from gateway.dialects.base import (
     refusal,
     status_error,
 )
+from gateway.grammar import fields
 
 # The server's own default depends on its memory, and no route tells it. This is the lowest.
 DEFAULT_CONTEXT = 4096
@@ -40,8 +39,6 @@ _CAUSES: dict[str, Cause] = {"stop": "eos", "length": "length"}  # it is given n
 _RANDOM_SEED = 2**32 - 1
 _CONTROL_TOKEN = 3  # GGUF's token type
 _MOST_REPEATS = 30  # after so many equal pieces it drops the answer, with no last record
-_LEAST_GRAMMAR_BYTES, _MOST_GRAMMAR_BYTES = 2**15, 2**20  # the room that it makes for one
-_BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})
 _HUB_NAME = re.compile(r"(?:hf|huggingface)\.co/([^/:]+/[^/:]+)")
 _STORED_CONTEXT = re.compile(r"^num_ctx +(\d+)$", re.MULTILINE)
 _OVERFLOW = re.compile(r"exceeds the (available )?context")
@@ -123,13 +120,7 @@ class Ollama(Dialect):
         return "/api/generate", body | (call.constraint or {})
 
     def constraint(self, format: Format) -> Json:
-        """It cuts a grammar at four times its schema's length, and its runner dies of that."""
-        schema = grammar.backend_schema(format)
-        size = _grammar_size(schema)
-        if size > _MOST_GRAMMAR_BYTES:
-            raise unsupported(format.param, "The schema is too large for Ollama. Simplify it.")
-        padding = {"$comment": " " * (size // 4)} if size > _LEAST_GRAMMAR_BYTES else {}
-        return {"format": schema | padding}
+        return fields.for_ollama(format)
 
     def decoder(self, call: Call) -> Decoder:
         return _Decoder(call, self)
@@ -148,19 +139,6 @@ class Ollama(Dialect):
 
     async def special_tokens(self, fetch: Fetch) -> dict[int, str]:
         return dict(self.facts.extra["specials"])
-
-
-def _grammar_size(node: Any, path: int = 0) -> int:
-    """A generous estimate. Rules are named after their path, and a bound becomes many."""
-    if isinstance(node, list):
-        return sum(_grammar_size(one, path + 4) for one in node)
-    if not isinstance(node, dict):
-        return 16 + 4 * len(str(node).encode())
-    size = 2048 * len(node.keys() & _BOUNDS)
-    for key, value in node.items():
-        deeper = path + len(key.encode()) + 1
-        size += 8 * deeper + _grammar_size(value, deeper)
-    return size
 
 
 def _short(name: str) -> str:

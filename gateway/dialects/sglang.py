@@ -1,13 +1,11 @@
 """SGLang 1.0, through its native /generate."""
 
-import json
 import random
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from gateway import grammar
 from gateway.core.errors import GatewayError, backend_error, invalid, nan_output, prompt_too_long
 from gateway.core.events import LOGPROB_FLOOR, Cause, Step, Token
 from gateway.core.request import Call, Format, Json
@@ -25,6 +23,7 @@ from gateway.dialects.base import (
     model_cards,
     status_error,
 )
+from gateway.grammar import fields
 
 _OVER_INPUT = re.compile(r"\((\d+) tokens\) exceeds the maximum allowed length \((\d+)")
 _OVER_TOTAL = re.compile(r"context length is (\d+) .*?(\d+) tokens from the input .*?(\d+) tokens")
@@ -134,9 +133,7 @@ class SGLang(Dialect):
         return "/generate", body
 
     def constraint(self, format: Format) -> Json:
-        if format.regex is not None:
-            return {"regex": grammar.portable_regex(format)}
-        return {"json_schema": json.dumps(grammar.backend_schema(format))}
+        return fields.for_sglang(format)
 
     def decoder(self, call: Call) -> Decoder:
         return _Decoder(call)

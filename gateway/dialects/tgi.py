@@ -8,7 +8,6 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct
 
-from gateway import grammar
 from gateway.core.errors import GatewayError, backend_error, prompt_too_long, unsupported
 from gateway.core.events import LOGPROB_FLOOR, MOST, Cause, Natural, Step, Token
 from gateway.core.request import Call, Format, Json
@@ -24,6 +23,7 @@ from gateway.dialects.base import (
     status_error,
 )
 from gateway.dialects.framing import parse_json
+from gateway.grammar import fields
 
 # From 3.0 a long answer is stitched from rounds. A round that cannot start reads as `length`.
 ROUND = 1024
@@ -113,7 +113,7 @@ class Tgi(Dialect):
         return path, {"inputs": call.prompt.text, "parameters": parameters}
 
     def constraint(self, format: Format) -> Json:
-        return {"grammar": grammar.tgi_grammar(format)}
+        return fields.for_tgi(format)
 
     def decoder(self, call: Call) -> Decoder:
         return _Decoder(call, self._stitches)

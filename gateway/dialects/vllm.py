@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from gateway import grammar
 from gateway.core.errors import (
     GatewayError,
     backend_error,
@@ -30,6 +29,7 @@ from gateway.dialects.base import (
     model_cards,
     status_error,
 )
+from gateway.grammar import fields
 
 _OVER_CONTEXT = re.compile(r"maximum context length is (\d+) tokens.*?(\d+) input tokens", re.S)
 _FILLS_CONTEXT = re.compile(r"prompt \(length (\d+)\).*?maximum model length of (\d+)")
@@ -112,9 +112,7 @@ class Vllm(Dialect):
         return "/v1/completions", body | (call.constraint or {})
 
     def constraint(self, format: Format) -> Json:
-        if format.regex is not None:
-            return {"structured_outputs": {"regex": grammar.portable_regex(format)}}
-        return {"structured_outputs": {"json": grammar.backend_schema(format)}}
+        return fields.for_vllm(format)
 
     def decoder(self, call: Call) -> Decoder:
         return _Decoder(call)
