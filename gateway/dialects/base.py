@@ -151,6 +151,18 @@ def parse_version(text: str) -> tuple[int, ...]:
     return tuple(int(part or 0) for part in found.groups()) if found else (999,)
 
 
+def notices(dialect: Dialect) -> list[str]:
+    """What the operator should know of this server: an unchecked version, and missing flags."""
+    version, oldest = dialect.facts.version, dialect.oldest_checked
+    if oldest is None or parse_version(version) >= parse_version(oldest):
+        return dialect.advice()
+    too_old = (
+        f"This {dialect.name} server is version {version}, and the gateway was not checked "
+        f"against any before {oldest}. Upgrade it if you can."
+    )
+    return [too_old, *dialect.advice()]
+
+
 def choose_model(served: Sequence[str], wanted: Wanted, default: str | None) -> str:
     """The one that `backend_model` names, else the one that `name` does, else the default."""
     for choice in (wanted.model,) if wanted.model else (wanted.name, default):
