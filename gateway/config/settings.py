@@ -71,6 +71,9 @@ class ModelOptions(Section):
     penalties and `max_tokens`."""
     on_empty: Literal["error", "allow"] = "error"
     """Whether an empty answer is a 422 or a 200."""
+    nan_check: bool = True
+    """Ask the backend for logprobs on every call, since only they reveal NaN. When false, they are
+    asked for only if the caller wants them."""
     template_inputs: bool = False
     """Wrap `inputs` on TGI's routes as a user turn."""
     cache: CachePolicy = "all"

@@ -9,7 +9,7 @@ from typing import NoReturn
 from gateway import telemetry
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, SetupError
-from gateway.dialects.base import Facts
+from gateway.dialects.base import Facts, notices
 from gateway.models.files import HubUnreachable, ModelFiles, load_files
 from gateway.models.profile import Profile, build_profile, choose_template
 from gateway.upstream.admission import Admission, RetryBudget
@@ -33,6 +33,7 @@ class Model:
         self._facts: Facts | None = None
         self._hub_retry_at = float("inf")
         self._problem = ""
+        self._notices: list[str] = []
         self._files: ModelFiles | None = None
         if options.tokenizer:
             try:
@@ -94,6 +95,16 @@ class Model:
             if str(error) != self._problem:
                 log.warning("Cannot use the model at %s yet: %s", leader.endpoint.url, error)
             self._problem = str(error)
+        else:
+            self._warn(leader)
+
+    def _warn(self, replica: Replica) -> None:
+        assert replica.dialect is not None
+        lines = notices(replica.dialect)
+        for line in lines:
+            if line not in self._notices:
+                log.warning("%s: %s", replica.endpoint.url, line)
+        self._notices = lines
 
     async def discover(self, replica: Replica) -> Profile:
         dialect, identity = replica.dialect, replica.identity

@@ -189,9 +189,9 @@ def _vetted(step: Step) -> Step:
     _vet_tokens(step.tokens)
     if step.prefill:
         _vet_tokens(step.prefill)
-    count = step.prompt_tokens
-    if not (count is None or (type(count) is int and 0 <= count < MOST)):
-        raise TypeError
+    for count in (step.prompt_tokens, step.cached_tokens):
+        if not (count is None or (type(count) is int and 0 <= count < MOST)):
+            raise TypeError
     return step
 
 
@@ -220,6 +220,8 @@ def _decode(decoder: Decoder, records: list[bytes]) -> tuple[Step, Exception | N
                 merged.tokens += step.tokens
                 step.tokens = merged.tokens
             step.prompt_tokens = step.prompt_tokens or merged.prompt_tokens
+            if step.cached_tokens is None:
+                step.cached_tokens = merged.cached_tokens
             merged = step
             if step.end or step.paused:
                 break
