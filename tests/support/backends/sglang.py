@@ -27,8 +27,9 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "sampling_seed": (-(2**63), 2**63 - 1),
 }
+_CONSTRAINTS = ("json_schema", "regex", "ebnf", "structural_tag")
 _PARAMETERS = {
-    *(*_RANGES, "top_k", "max_new_tokens", "logit_bias", "json_schema", "regex"),
+    *(*_RANGES, *_CONSTRAINTS, "top_k", "max_new_tokens", "logit_bias"),
     *("stop", "stop_token_ids", "no_stop_trim", "skip_special_tokens"),
 }
 
@@ -106,8 +107,9 @@ class SGLang(Backend):
         given = call.body.get("sampling_params", {})
         if unknown := given.keys() - _PARAMETERS:
             raise Refusal(400, {"error": f"sampling_params: unknown field {min(unknown)}"})
-        if not isinstance(given.get("json_schema", ""), str):
-            raise Refusal(400, {"error": "sampling_params.json_schema: expected a string"})
+        for name in _CONSTRAINTS:
+            if not isinstance(given.get(name, ""), str):
+                raise Refusal(400, {"error": f"sampling_params.{name}: expected a string"})
         call.stream = call.body.get("stream", False)
         call.prompt_ids = call.body.get("input_ids") or self.model.encode(call.body["text"])
         assert max(call.prompt_ids) < len(VOCABULARY), "nothing checks this before the GPU does"
@@ -120,7 +122,7 @@ class SGLang(Backend):
         call.greedy = call.sampling["temperature"] < 1e-6 or call.sampling["top_k"] == 1
         call.seed = given.get("sampling_seed")
         call.stops = given.get("stop", [])
-        call.grammar = given.get("regex") or json.loads(given.get("json_schema", "null"))
+        call.grammar = _grammar(given)
         call.max_tokens = self._limit(len(call.prompt_ids), given.get("max_new_tokens", 128))
 
     async def generate(self, call, tokens, exchange):
@@ -211,6 +213,14 @@ class SGLang(Backend):
         cards = [{"id": "tiny", "root": "tiny", "parent": None, "max_model_len": self.context}]
         cards += [{"id": name, "parent": "tiny", "max_model_len": None} for name in self.adapters]
         return {"object": "list", "data": [card | {"owned_by": "sglang"} for card in cards]}
+
+
+def _grammar(given):
+    """A regex or EBNF as its text; a schema or structural tag as JSON."""
+    if len(given.keys() & _CONSTRAINTS) > 1:
+        raise _invalid("Only one of json_schema, regex, ebnf, or structural_tag can be set.")
+    encoded = given.get("json_schema") or given.get("structural_tag") or "null"
+    return given.get("regex") or given.get("ebnf") or json.loads(encoded)
 
 
 def _trimmed(text, reason, given):
