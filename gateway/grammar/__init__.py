@@ -19,6 +19,7 @@ from gateway.grammar.automaton import Automaton
 from gateway.grammar.check import Check, JsonCheck, RegexCheck, root_types
 from gateway.grammar.loosen import Loosener
 from gateway.grammar.regex import Refusal
+from gateway.grammar.residual import residual
 from gateway.grammar.schema import build_validator
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "compile_check",
     "json_regex",
     "portable_regex",
+    "regex_after",
     "tgi_grammar",
     "to_gbnf",
 ]
@@ -85,6 +87,16 @@ def tgi_grammar(format: Format) -> Json:
     if schema.tgi_takes:
         return {"type": "json", "value": schema.loose}
     return {"type": "regex", "value": schema.regex}
+
+
+def regex_after(format: Format, written: str) -> str | None:
+    """A regex for what may follow `written`: empty if nothing may, None if it cannot be stated."""
+    try:
+        tree = regex.parse(json_regex(format) if format.regex is None else format.regex)
+        rest = residual(tree, written)
+        return None if rest is None else regex.emit(rest)
+    except (Refusal, RecursionError):
+        return None
 
 
 def _regex(format: Format) -> _Regex:

@@ -1,7 +1,7 @@
 """The request fields that make each engine follow a format. Each function may be slow."""
 
 import json
-from typing import Any
+from typing import Any, overload
 
 from gateway import grammar
 from gateway.core.errors import unsupported
@@ -16,8 +16,21 @@ _LEAST_GRAMMAR_BYTES, _MOST_GRAMMAR_BYTES = 2**15, 2**20  # the room that it mak
 _BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})
 
 
-def for_tgi(format: Format) -> Json:
-    return {"grammar": grammar.tgi_grammar(format)}
+@overload
+def for_tgi(format: Format) -> Json: ...
+@overload
+def for_tgi(format: Format, written: str) -> Json | None: ...
+def for_tgi(format: Format, written: str = "") -> Json | None:
+    """The grammar for what follows `written`, since each call starts its grammar anew.
+
+    It is {} if nothing can follow, and None if the rest cannot be stated.
+    """
+    if not written:
+        return {"grammar": grammar.tgi_grammar(format)}
+    rest = grammar.regex_after(format, written)
+    if rest is None:
+        return None
+    return {"grammar": {"type": "regex", "value": rest}} if rest else {}
 
 
 def for_vllm(format: Format) -> Json:
