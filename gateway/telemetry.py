@@ -122,6 +122,7 @@ class Report(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    cached_tokens: int | None = None  # None when the engine does not say
     first_token: float | None = None
     error: str | None = None
     detail: str | None = None

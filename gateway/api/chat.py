@@ -78,12 +78,12 @@ class ChatWire(ChoicesWire):
             sampling=body.sampling(),
             max_tokens=body.max_completion_tokens or body.max_tokens,
             stops=fields.stops(body.stop, settings),
-            format=body.response_format.format(settings) if body.response_format else None,
+            format=body.format(body.response_format, "response_format", settings),
             tools=parse_tools(body.tools, body.tool_choice, body.parallel_tool_calls),
             reasoning_effort=body.reasoning_effort,
             logprobs=body.top_logprobs or 0 if body.logprobs else None,
             adapter=body.adapter_id,
-            ignored=fields.unknown_fields(body),
+            ignored=body.ignored(),
         )
 
     def __init__(self, request: Request, report: Report) -> None:

@@ -57,12 +57,12 @@ class CompletionsWire(ChoicesWire):
             max_tokens=body.max_tokens if limit is None else limit,
             default_max_tokens=16,
             stops=fields.stops(body.stop, settings),
-            format=body.response_format.format(settings) if body.response_format else None,
+            format=body.format(body.response_format, "response_format", settings),
             logprobs=body.logprobs,
             echo=bool(body.echo),
             prefill="required" if body.echo and body.logprobs is not None else "no",
             adapter=body.adapter_id,
-            ignored=fields.unknown_fields(body),
+            ignored=body.ignored(),
         )
 
     def __init__(self, request: Request, report: Report) -> None:

@@ -139,3 +139,6 @@ def count_usage(choice: Delta, wire: Wire) -> None:
     wire.report.reasoning_tokens += choice.finish.reasoning_tokens
     if choice.index % wire.request.n == 0:  # a prompt counts once, however many choices it has
         wire.report.prompt_tokens += choice.finish.prompt_tokens
+        if choice.finish.cached_tokens is not None:
+            earlier = wire.report.cached_tokens or 0
+            wire.report.cached_tokens = earlier + choice.finish.cached_tokens

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from gateway import __version__
 from gateway.api.body import Body, Whole
+from gateway.api.constraints import ConstrainedBody
 from gateway.api.exchange import new_id
 from gateway.api.fields import ResponseFormat, Seed, Stop
 from gateway.api.wire import Wire
@@ -23,6 +24,7 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 _SAMPLING = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "seed"}
     | {"repetition_penalty", "frequency_penalty", "presence_penalty"}
+    | {"ignore_eos", "min_tokens", "cache_salt"}
 )
 _FINGERPRINT = f"gateway-{__version__}"
 
@@ -39,7 +41,7 @@ class StreamOptions(Body):
     include_usage: bool | None = None
 
 
-class SampledBody(Body):
+class SampledBody(ConstrainedBody):
     model: str | None = None
     stream: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -53,12 +55,17 @@ class SampledBody(Body):
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
     stop: Stop = None
     adapter_id: str | None = None
+    ignore_eos: bool | None = None
+    min_tokens: Annotated[int, Field(ge=0, lt=2**31), Whole] | None = None
+    cache_salt: Annotated[str, Field(max_length=1024)] | None = None
 
     def sampling(self) -> Json:
         given = _SAMPLING.intersection(self.model_fields_set)
         values = {name: value for name in given if (value := getattr(self, name)) is not None}
         if self.top_k == -1:  # vLLM's and SGLang's way to say "off"
             values["top_k"] = 0
+        if self.cache_salt == "":
+            del values["cache_salt"]
         if self.logit_bias:
             if not all(id.isascii() and id.isdigit() and len(id) < 10 for id in self.logit_bias):
                 raise invalid("logit_bias", "logit_bias: the keys must be token ids.")
@@ -142,9 +149,12 @@ class ChoicesWire(Wire):
 
     def _usage(self) -> Json:
         prompt, completion = self.report.prompt_tokens, self.report.completion_tokens
-        return {
+        usage: Json = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "completion_tokens_details": {"reasoning_tokens": self.report.reasoning_tokens},
         }
+        if self.report.cached_tokens is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.report.cached_tokens}
+        return usage

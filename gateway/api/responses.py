@@ -169,7 +169,10 @@ class ResponsesWire(Wire):
         report = self.report
         return {
             "input_tokens": report.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": report.cached_tokens or 0,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": report.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": report.reasoning_tokens},
             "total_tokens": report.prompt_tokens + report.completion_tokens,

@@ -81,12 +81,12 @@ def parse(route: str, payload: Json, settings: Settings) -> Request:
         sampling=body.sampling(),
         max_tokens=body.max_output_tokens,
         stops=fields.stops(body.stop, settings),
-        format=text.format.format(settings, "text.format") if text.format else None,
+        format=body.format(text.format, "text.format", settings),
         tools=parse_tools(body.tools, body.tool_choice, body.parallel_tool_calls, flat=True),
         reasoning_effort=reasoning.effort,
         logprobs=body.top_logprobs or 0 if scored else None,
         adapter=body.adapter_id,
-        ignored=fields.unknown_fields(body) + tuple(filter(without_effect.get, without_effect)),
+        ignored=body.ignored() + tuple(filter(without_effect.get, without_effect)),
     )
 
 

@@ -14,7 +14,7 @@ from gateway.core.request import Json
 from gateway.models.model import Model
 from gateway.models.profile import Profile
 from gateway.models.prompt import Encoder
-from gateway.pipeline.failover import consult
+from gateway.pipeline.attempts import consult
 
 # Harnesses tokenize documents longer than the context, but the reply must stay a sane size.
 MAX_CHARACTERS = 2**21

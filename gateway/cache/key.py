@@ -14,7 +14,9 @@ FORMAT_VERSION = 1
 # They change only how the answer is delivered, so one entry serves both forms.
 _DELIVERY = ("stream", "stream_options")
 # In these, order and nulls change what the model writes.
-_VERBATIM = frozenset({"schema", "value", "tools", "functions"})
+_VERBATIM = frozenset(
+    {"schema", "value", "tools", "functions", "structured_outputs", "guided_json"}
+)
 
 
 def cache_key(request: Request, prompts: Sequence[RawPrompt], model: str, caller: str) -> str:

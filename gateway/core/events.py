@@ -61,6 +61,7 @@ class Finish(Struct, gc=False):
     reasoning_tokens: int = 0
     calls: int = 0
     problem: str | None = None  # why the calls cannot be used
+    cached_tokens: int | None = None
 
 
 class Delta(Struct, gc=False):

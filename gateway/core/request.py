@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -35,7 +35,7 @@ class Sampling(Struct, frozen=True):
     seed: int | None = None
     logit_bias: Mapping[int, float] | None = None
     ignore_eos: bool = False
-    min_tokens: int = 0  # no end token and no stop ends the answer before so many
+    min_tokens: int = 0  # no end token is chosen before so many
     cache_salt: str | None = None  # the engine's prefix cache is shared only within a salt
 
     @property
@@ -102,6 +102,14 @@ class Prompt(Struct, frozen=True):
     tokens: int | None = None  # None when only the backend's reply will tell
 
 
+class Spelling(Protocol):
+    """The model's tokenizer, as far as a decoder needs it."""
+
+    specials: dict[int, str]
+
+    def bytes_of(self, id: int) -> bytes | None: ...
+
+
 class Call(Struct, frozen=True):
     prompt: Prompt
     sampling: Sampling
@@ -113,4 +121,7 @@ class Call(Struct, frozen=True):
     prefill: bool = False
     adapter: str | None = None
     stop_ids: tuple[int, ...] = ()  # like `stops`
+    format: Format | None = None  # what `constraint` was written from
+    resumable: bool = True  # at any point, the answer so far could be sent back as a prompt
     logprobs: bool = True  # False when the caller wants none and `nan_check` is off
+    vocabulary: Spelling | None = None

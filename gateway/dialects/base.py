@@ -36,6 +36,7 @@ class Capabilities:
     json_schema: bool = False
     adapters: bool = False
     needs_limit: bool = False  # cannot be told to use the rest of the context
+    round_tokens: int | None = None  # the most that one call asks for; the gateway asks for more
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class Facts:
     bos: str | None = None
     eos: str | None = None
     adds_bos: bool | None = None  # only where the backend cannot tokenize a probe
+    encoder_decoder: bool = False  # the answer is not a continuation of the prompt
     triggers: tuple[str, ...] = ()  # prompt text that makes it fetch or expect media
     extra: Mapping[str, Any] = field(default_factory=dict)  # for the dialect's own use
 
@@ -117,6 +119,10 @@ class Dialect(ABC):
     @abstractmethod
     def constraint(self, format: Format) -> Json:
         """The fields that make the engine follow a format. May be slow."""
+
+    def constraint_after(self, format: Format, written: str) -> Json | None:
+        """The same for what follows `written`: empty if nothing may, and None if it cannot say."""
+        return None
 
     @abstractmethod
     def decoder(self, call: Call) -> Decoder: ...

@@ -25,8 +25,12 @@ from gateway.dialects.base import (
 from gateway.dialects.framing import parse_json
 from gateway.grammar import fields
 
-# From 3.0 a long answer is stitched from rounds. A round that cannot start reads as `length`.
+# From 3.1.1 TGI cuts a longer call into rounds of this size, and resubmits the text. It loses a
+# round that ends inside a character, and restarts the grammar. 3.0 does the same without a limit,
+# and with one reserves all of it. So from 3.0 the gateway makes the rounds itself.
 ROUND = 1024
+
+_SEQ2SEQ_TASKS = ("text2text-generation", "translation", "summarization")
 
 _CAUSES: dict[str, Cause] = {"eos_token": "eos", "stop_sequence": "stop", "length": "length"}
 _EVENT_STATUS = {"validation": 422, "overloaded": 429}
@@ -36,6 +40,7 @@ _OVER_INPUT = re.compile(r"`inputs` must have less than (\d+) tokens\. Given: (\
 
 class Tgi(Dialect):
     name = "tgi"
+    oldest_checked = "0.8.2"
 
     @classmethod
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
@@ -49,6 +54,7 @@ class Tgi(Dialect):
             json_schema=version >= (1, 4, 1),
             adapters=version >= (2, 1, 0),
             needs_limit=True,  # the default is 20, 100 or the context, by version
+            round_tokens=ROUND if version >= (3, 0, 0) else None,
         )
 
     @classmethod
@@ -58,7 +64,8 @@ class Tgi(Dialect):
             return None
         version = str(info.get("version", "unknown"))
         # From 2.0 the router of a vision model downloads every ![](url) in the prompt.
-        text_only = info.get("model_pipeline_tag") in ("text-generation", "text2text-generation")
+        task = info.get("model_pipeline_tag")
+        text_only = task == "text-generation" or task in _SEQ2SEQ_TASKS
         sees_images = parse_version(version) >= (2, 0, 0) and not text_only
         facts = Facts(
             model_id=info["model_id"],
@@ -69,6 +76,7 @@ class Tgi(Dialect):
             repository_revision=info.get("model_sha"),
             context=info["max_total_tokens"],
             max_input=info.get("max_input_tokens") or info.get("max_input_length"),
+            encoder_decoder=task in _SEQ2SEQ_TASKS,
             triggers=("![](",) if sees_images else (),
             extra={"stops": int(info.get("max_stop_sequences", 4))},
         )
@@ -77,12 +85,16 @@ class Tgi(Dialect):
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self.can = replace(self.can, stops=facts.extra["stops"])
-        self._stitches = parse_version(facts.version) >= (3, 0, 0)
+        self._cuts_long_calls = parse_version(facts.version) >= (3, 1, 1)
+
+    def _limit(self, call: Call) -> int | None:
+        in_rounds = self._cuts_long_calls or (self.can.round_tokens and call.resumable)
+        return min(call.max_tokens or ROUND, ROUND) if in_rounds else call.max_tokens
 
     def encode(self, call: Call) -> tuple[str, Json]:
         sampling = call.sampling
         parameters: Json = {
-            "max_new_tokens": call.max_tokens,
+            "max_new_tokens": self._limit(call),
             "do_sample": not sampling.greedy,  # temperature 1 alone would be greedy
             "details": True,
             "return_full_text": False,
@@ -115,8 +127,11 @@ class Tgi(Dialect):
     def constraint(self, format: Format) -> Json:
         return fields.for_tgi(format)
 
+    def constraint_after(self, format: Format, written: str) -> Json | None:
+        return fields.for_tgi(format, written)
+
     def decoder(self, call: Call) -> Decoder:
-        return _Decoder(call, self._stitches)
+        return _Decoder(call, self._limit(call))
 
     def error(self, status: int, reply: Any) -> GatewayError:
         return _error(status, reply)
@@ -192,9 +207,9 @@ class _Decoder(Decoder):
 
     typed = True
 
-    def __init__(self, call: Call, stitches: bool) -> None:
+    def __init__(self, call: Call, asked: int | None) -> None:
         super().__init__(call)
-        self._stitches = stitches
+        self._asked = asked
         self._count = 0
 
     def parse(self, data: bytes) -> _Record:
@@ -238,7 +253,6 @@ class _Decoder(Decoder):
         cause = _CAUSES.get(details.finish_reason)
         if cause is None:
             raise backend_error("gave up on the answer", "unknown finish reason")
-        early = cause == "length" and self._count < (self.call.max_tokens or 0)
-        if early and self._stitches and self._count and self._count % ROUND == 0:
+        if cause == "length" and self._count == self._asked != self.call.max_tokens:
             return Step(tokens, None, prompt_tokens, paused=True)
         return Step(tokens, cause, prompt_tokens, seed=details.seed)

@@ -32,6 +32,7 @@ class ModelFiles:
     end_ids: tuple[int, ...] = ()
     adds_bos: bool = False
     text_only: bool = False  # its configuration was read, and shows no image input
+    encoder_decoder: bool = False
 
 
 def load_files(source: str, revision: str | None = None) -> ModelFiles:
@@ -118,6 +119,7 @@ def _read(folder: Path) -> ModelFiles:
         end_ids=end_ids,
         adds_bos=bool(config.get("add_bos_token")),
         text_only=bool(model) and not any("vision" in name or "image" in name for name in model),
+        encoder_decoder=bool(model.get("is_encoder_decoder")),
     )
 
 

@@ -61,6 +61,12 @@ class Profile:
     assistant_guard: Guard  # leaves think and call markers intact
     triggers: tuple[str, ...]
     defaults: Json
+    encoder_decoder: bool
+
+    @property
+    def continues(self) -> bool:
+        """Whether the model writes on from a prompt that ends with part of its answer."""
+        return not self.encoder_decoder
 
 
 async def build_profile(
@@ -102,6 +108,9 @@ async def build_profile(
         *(sorted(markers.ends), sorted(markers.stripped)),
         *(tokenizing.bos, defaults, options.on_empty, options.template_inputs, options.family),
     ]
+    # These count only where they apply, so that other models' stored answers stay hits.
+    encoder_decoder = files.encoder_decoder or facts.encoder_decoder
+    identity += ["encoder-decoder"] * encoder_decoder + ["unchecked"] * (not options.nan_check)
     return Profile(
         name=options.name or facts.model_id,
         dialect=dialect,
@@ -122,6 +131,7 @@ async def build_profile(
         assistant_guard=Guard([*controls - chat_markers.parsed, *triggers], breaker),
         triggers=triggers,
         defaults=defaults,
+        encoder_decoder=encoder_decoder,
     )
 
 

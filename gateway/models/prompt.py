@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
 from gateway.core.request import Chat, Prompt, RawPrompt, Tools
 from gateway.dialects.base import Dialect, Fetch
-from gateway.models.guard import MARK, unmark
+from gateway.models.guard import MARK, ZERO_WIDTH_SPACE, unmark
 from gateway.models.profile import Profile
 
 T = TypeVar("T")
@@ -92,6 +92,8 @@ class Encoder:
     async def continued(self, prompt: Prompt, text: str, ids: Sequence[int] | None) -> Prompt:
         """The prompt followed by the answer so far. `ids` are the answer's, if all are known."""
         if prompt.ids is None:
+            for trigger in self._profile.triggers:  # the model may have written an image's URL
+                text = text.replace(trigger, trigger[0] + ZERO_WIDTH_SPACE + trigger[1:])
             return await self._from_text(prompt.text + text)
         joined = [*prompt.ids, *(await self.plain(text, first=False) if ids is None else ids)]
         return Prompt(prompt.text + text, joined, len(joined))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import cached_property
 
 from gateway.output.scanner import Spellings
 
@@ -27,6 +28,11 @@ class Markers:
         self._known = self.stripped | frozenset(self.specials.values())
         self._initials = frozenset(spelling[0] for spelling in self._known)
         self._all_spelled = "\0".join(self._known)
+
+    @cached_property
+    def without_ends(self) -> "Markers":
+        """For `ignore_eos`: end markers are still removed, but the answer goes on."""
+        return Markers((), self.stripped, self.specials, self.parsed)
 
     def inside(self, stop: str) -> set[str]:
         """The markers that are a part, but not the whole, of a caller's stop."""

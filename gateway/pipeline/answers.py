@@ -155,7 +155,10 @@ def key_of(job: Job) -> str | None:
     repeatable = job.sampling.greedy or job.sampling.seed is not None
     if policy == "off" or (policy != "all" and not repeatable):
         return None
-    return cache_key(job.request, job.prompts, job.profile.fingerprint, job.origin.caller)
+    model = job.profile.fingerprint
+    if job.sampling.ignore_eos or job.sampling.min_tokens:
+        model += "+length"  # other entries have these fields in their payload, to no effect
+    return cache_key(job.request, job.prompts, model, job.origin.caller)
 
 
 async def _replay(choices: list[Delta]) -> Deltas:

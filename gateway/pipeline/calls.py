@@ -6,7 +6,8 @@ from functools import partial
 from gateway.core.errors import invalid, prompt_too_long
 from gateway.core.request import Call, Chat, Prompt, RawPrompt
 from gateway.models.prompt import Encoder
-from gateway.pipeline.failover import consult, count_by_generating
+from gateway.pipeline.attempts import consult
+from gateway.pipeline.failover import count_by_generating
 from gateway.pipeline.job import Job
 
 
@@ -14,7 +15,8 @@ async def prepare_calls(job: Job) -> list[Call]:
     request, profile = job.request, job.profile
     encoder = Encoder(profile, partial(consult, job.model))
     ids = profile.markers.special_ids if profile.dialect.can.stop_ids else {}
-    endings = dict.fromkeys((*request.stops, *profile.extra_ends))
+    ends = () if job.sampling.ignore_eos else profile.extra_ends
+    endings = dict.fromkeys((*request.stops, *ends))
     stop_ids = tuple(ids[stop] for stop in endings if stop in ids)
     wanted = [stop for stop in endings if stop not in ids]
     stops = tuple(stop for stop in wanted if _can_give(job, stop))[: profile.dialect.can.stops]
@@ -27,14 +29,30 @@ async def prepare_calls(job: Job) -> list[Call]:
             await asyncio.sleep(0)  # a batch of prompts must not hold up other requests
         prompt = await _prompt(job, encoder, source)
         limit = _limit(job, prompt)
-        top = request.logprobs or 0
-        calls.append(
-            Call(
-                *(prompt, job.sampling, limit, stream, stops),
-                *(None, top, prefill, request.adapter, stop_ids),
-            )
+        if limit is not None and job.sampling.min_tokens > limit:
+            raise invalid("min_tokens", f"min_tokens: should be at most the limit of {limit}.")
+        call = Call(
+            prompt,
+            job.sampling,
+            limit,
+            stream,
+            stops,
+            top_logprobs=request.logprobs or 0,
+            prefill=prefill,
+            adapter=request.adapter,
+            stop_ids=stop_ids,
+            resumable=_resumable(job, prompt, limit),
+            logprobs=job.model.options.nan_check or request.logprobs is not None,
+            vocabulary=profile.tokenizing.vocabulary,
         )
+        calls.append(call)
     return calls
+
+
+def _resumable(job: Job, prompt: Prompt, limit: int | None) -> bool:
+    most = job.profile.max_input
+    fits = most is None or (prompt.tokens or 0) + (limit or 0) - 1 <= most
+    return fits and job.profile.continues
 
 
 def _can_give(job: Job, stop: str) -> bool:

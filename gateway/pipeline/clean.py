@@ -16,18 +16,21 @@ from gateway.models.vocabulary import Vocabulary
 from gateway.output.cleaner import Cleaner
 from gateway.output.splitter import Splitter
 from gateway.parsing import Parser
-from gateway.pipeline.failover import consult, count_by_generating, generate
+from gateway.pipeline.attempts import consult
+from gateway.pipeline.failover import count_by_generating, generate
 from gateway.pipeline.job import Job
-from gateway.pipeline.scoring import scored_prompt
+from gateway.pipeline.scoring import scored_prompt, spell_alternatives
 
 
 async def cleaned(job: Job, call: Call, index: int, deadline: float) -> Deltas:
     request, profile, trace = job.request, job.profile, job.origin.trace
     splitter = _splitter(job, call)
     markers = profile.chat_markers if splitter else profile.markers
+    if job.sampling.ignore_eos:
+        markers = markers.without_ends
     keep_tokens = request.logprobs is not None or trace is not None
     cleaner = Cleaner(markers, request.stops, call.max_tokens, keep_tokens, splitter)
-    prompt_tokens = call.prompt.tokens
+    prompt_tokens, cached_tokens = call.prompt.tokens, None
     delta = Delta(index, echo=await _echo(job, index) if request.echo else "")
     unscored, abandoned = call.prefill, False
     steps = _steps(job, call, index, deadline)
@@ -37,6 +40,8 @@ async def cleaned(job: Job, call: Call, index: int, deadline: float) -> Deltas:
         async with aclosing(steps):
             async for step in steps:
                 prompt_tokens = step.prompt_tokens or prompt_tokens
+                if step.cached_tokens is not None:
+                    cached_tokens = step.cached_tokens
                 delta.text = cleaner.feed(step)
                 if request.logprobs is not None:
                     delta.tokens = cleaner.take_tokens()
@@ -63,6 +68,7 @@ async def cleaned(job: Job, call: Call, index: int, deadline: float) -> Deltas:
     assert cleaner.cause
     empty = cleaner.empty and request.prefill != "required"
     delta.finish = Finish(cleaner.cause, prompt_tokens, cleaner.count, step.seed, empty)
+    delta.finish.cached_tokens = cached_tokens and min(cached_tokens, prompt_tokens)
     if splitter:
         delta.finish.reasoning_tokens = cleaner.thought_count if splitter.reasoned else 0
         delta.finish.calls, delta.finish.problem = splitter.calls, cleaner.problem
@@ -99,7 +105,19 @@ def _steps(job: Job, call: Call, index: int, deadline: float) -> Steps:
             return _nothing()
         # No backend generates zero tokens. The cleaner drops the one that scoring needs.
         call = replace(call, max_tokens=1)
-    return generate(job, call, job.affinity(index), deadline)
+    steps = generate(job, call, job.affinity(index), deadline)
+    return _without_word_mark(steps) if job.profile.encoder_decoder else steps
+
+
+async def _without_word_mark(steps: Steps) -> Steps:
+    """A decoder starts a text of its own, so the space of its first word is no part of it."""
+    started = False
+    async with aclosing(steps):
+        async for step in steps:
+            for token in step.tokens:
+                if not started and token.text and not token.special:
+                    token.text, started = token.text.removeprefix(" "), True
+            yield step
 
 
 async def _nothing() -> Steps:
@@ -117,6 +135,8 @@ def _describe(tokens: Sequence[Token], alternatives: int, vocabulary: Vocabulary
     """Give parts of a character their true bytes, and no token more alternatives than asked."""
     for token in tokens:
         token.top = token.top[:alternatives]
+        if vocabulary:
+            spell_alternatives(token, vocabulary)
         for one in (token, *token.top):
             if one.logprob is None:  # beside a finite logprob, a null is minus infinity
                 one.logprob = LOGPROB_FLOOR

@@ -70,8 +70,11 @@ def plan(request: Request, origin: Origin, model: Model) -> Job:
     can = profile.dialect.can
     _refuse_unsupported(request, can, profile.dialect.name)
     values, ignored = {}, [*request.ignored]
+    hints = can.hints
+    if request.format or (request.tools and request.tools.required):
+        hints -= {"ignore_eos", "min_tokens"}  # a finished grammar allows only the end token
     for name, value in (profile.defaults | request.sampling).items():
-        if name in can.hints or name in ("temperature", "logit_bias"):
+        if name in hints or name in ("temperature", "logit_bias"):
             values[name] = value
         elif name != "max_tokens" and value != _NEUTRAL[name]:
             ignored.append(name)

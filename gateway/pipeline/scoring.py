@@ -76,3 +76,11 @@ def _spell(tokens: Sequence[Token], vocabulary: Vocabulary) -> None:
     for token in tokens:
         if token.id is not None:
             token.text = decoder.decode(vocabulary.bytes_of(token.id) or b"", token is tokens[-1])
+        spell_alternatives(token, vocabulary)
+
+
+def spell_alternatives(token: Token, vocabulary: Vocabulary) -> None:
+    """Gives back the leading space that SentencePiece drops from an id that is decoded alone."""
+    for one in token.top:
+        if one.id is not None and vocabulary.bytes_of(one.id) == b" " + one.text.encode():
+            one.text = " " + one.text

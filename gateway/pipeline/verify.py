@@ -30,7 +30,9 @@ async def verified(
     free = contract.open_first  # without the grammar, so that the model can still call a tool
     while True:
         sampling = job.sampling.branch(index % job.request.n, attempt)
-        this_call = replace(call, sampling=sampling, constraint=None if free else constraint)
+        this_call = replace(call, sampling=sampling)
+        if not free:
+            this_call = replace(this_call, constraint=constraint, format=contract.grammar)
         sent: list[Delta] = []
         unsent: list[Delta] = []
         try:

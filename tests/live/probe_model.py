@@ -1,4 +1,4 @@
-"""A tiny Llama whose weights are written by hand, so that a real engine can be made to say anything.
+"""A tiny Llama with weights set by a table, so that a real engine says what a test needs.
 
 Each token alone decides the next one. The tokenizer is of SentencePiece's kind: it adds a BOS,
 marks words with "▁", and spells unknown characters in bytes. To write the model's folder:
