@@ -36,6 +36,7 @@ class Capabilities:
     json_schema: bool = False
     adapters: bool = False
     needs_limit: bool = False  # cannot be told to use the rest of the context
+    whole_needs_logprobs: bool = False  # without them, only a stream shows its tokens
     round_tokens: int | None = None  # the most that one call asks for; the gateway asks for more
 
 
@@ -57,6 +58,7 @@ class Facts:
     adds_bos: bool | None = None  # only where the backend cannot tokenize a probe
     encoder_decoder: bool = False  # the answer is not a continuation of the prompt
     triggers: tuple[str, ...] = ()  # prompt text that makes it fetch or expect media
+    dropped: frozenset[str] = frozenset()  # control tokens that leave no trace in its answers
     extra: Mapping[str, Any] = field(default_factory=dict)  # for the dialect's own use
 
 

@@ -23,6 +23,9 @@ async def prepare_calls(job: Job) -> list[Call]:
     prefill = request.prefill != "no"
     # A stop that the backend is not given can only save time if the gateway sees it arrive.
     stream = (request.stream or len(stops) < len(wanted)) and not prefill
+    logprobs = job.model.options.nan_check or request.logprobs is not None
+    stream = stream or (profile.dialect.can.whole_needs_logprobs and not logprobs)
+    markers = tuple(sorted(profile.chat_markers.parsed)) if isinstance(request.input, Chat) else ()
     calls: list[Call] = []
     for source in job.prompts:
         if calls:
@@ -42,7 +45,9 @@ async def prepare_calls(job: Job) -> list[Call]:
             adapter=request.adapter,
             stop_ids=stop_ids,
             resumable=_resumable(job, prompt, limit),
-            logprobs=job.model.options.nan_check or request.logprobs is not None,
+            logprobs=logprobs,
+            shows_logprobs=request.logprobs is not None,
+            markers=markers,
             vocabulary=profile.tokenizing.vocabulary,
         )
         calls.append(call)

@@ -78,4 +78,4 @@ async def next_round(job: Job, call: Call, transcript: Transcript) -> Call | Cau
             "shorten the prompt, or raise the backend's limit on input tokens.",
             call.format.param,
         )
-    return replace(rest, constraint=constraint)
+    return replace(rest, constraint=constraint, written_for=None)

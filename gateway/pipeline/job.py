@@ -95,6 +95,8 @@ def plan(request: Request, origin: Origin, model: Model) -> Job:
         if not variables:
             ignored.append("reasoning_effort")
         chat = replace(chat, variables=variables | chat.variables)
+    if isinstance(chat, Chat) and profile.dialect.facts.dropped:
+        _refuse_unreadable(request, profile)
     prompts = (render(profile, chat, request.tools),) if isinstance(chat, Chat) else chat
     return Job(request, origin, model, profile, prompts, sampling, tuple(ignored))
 
@@ -129,4 +131,28 @@ def _refuse_unsupported(request: Request, can: Capabilities, engine: str) -> Non
             "logprobs",
             f"{backend} gives no alternatives for prompt tokens. Send logprobs: 0 with echo, or "
             "serve the model with vLLM or SGLang.",
+        )
+
+
+def _refuse_unreadable(request: Request, profile: Profile) -> None:
+    """Where the engine drops the markers of calls or thoughts, they would arrive as content."""
+    tools, tooling, template = request.tools, profile.tooling, profile.template
+    if not (tooling and template) or (tools and tools.required):
+        return
+    dropped = profile.dialect.facts.dropped
+    backend = f"This {profile.dialect.name} backend drops the model's marker"
+    thoughts = {marker for pair in tooling.family.thoughts for marker in pair}
+    lost = dropped & (tooling.call_family.markers - thoughts - tooling.call_family.ends)
+    if tools and tools.allowed and lost:
+        raise unsupported(
+            "tools",
+            f"{backend} {min(lost)}, so its calls cannot be read. Force a call with tool_choice, "
+            "or serve the model with llama.cpp.",
+        )
+    lost = frozenset(marker for marker in dropped & thoughts if marker in template.source)
+    if lost and not request.format:
+        raise unsupported(
+            "messages",
+            f"{backend} {min(lost)}, so its thoughts cannot be told from its answer. Serve the "
+            "model with llama.cpp.",
         )

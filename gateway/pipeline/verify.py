@@ -32,7 +32,10 @@ async def verified(
         sampling = job.sampling.branch(index % job.request.n, attempt)
         this_call = replace(call, sampling=sampling)
         if not free:
-            this_call = replace(this_call, constraint=constraint, format=contract.grammar)
+            facts = job.profile.dialect.facts
+            this_call = replace(
+                this_call, constraint=constraint, format=contract.grammar, written_for=facts
+            )
         sent: list[Delta] = []
         unsent: list[Delta] = []
         try:

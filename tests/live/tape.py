@@ -106,7 +106,9 @@ def tests_of(name):
 def save(name, flags, tests, rows, model_folder):
     """The first line holds the gateway's flags, and the tests that ran."""
     placeholders = {str(model_folder.parent): MODEL_FOLDER} if model_folder else {}
-    recordings.save(FOLDER / f"{name}.jsonl", [{"flags": flags, "tests": tests}, *rows], placeholders)
+    recordings.save(
+        FOLDER / f"{name}.jsonl", [{"flags": flags, "tests": tests}, *rows], placeholders
+    )
 
 
 def load(name, model_folder):

@@ -30,7 +30,7 @@ SCHEMAS = {
     "negative": closed(n={"type": "integer", "minimum": -9, "maximum": -1}),
     "pattern": closed(code={"type": "string", "pattern": "^[A-Z]{2}-[0-9]{2}$"}),
     "date": closed(day={"type": "string", "format": "date"}),
-    "constants": closed(a={"const": "x\ny\t\"z\""}, b={"enum": [None]}, c={"const": "größer"}),
+    "constants": closed(a={"const": 'x\ny\t"z"'}, b={"enum": [None]}, c={"const": "größer"}),
     "optional": closed(unit={"anyOf": [{"not": {}}, {"enum": ["metric", "imperial"]}]}),
     "array": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2},
 }
