@@ -23,6 +23,8 @@ spec:
           # The images of 3.1.1 to 3.3 keep Python under /root, and so start only as root.
           image: ghcr.io/huggingface/text-generation-inference:3.0.1
           args: [--model-id, HuggingFaceTB/SmolLM2-1.7B-Instruct, --hostname, 127.0.0.1, --port, "8080"]
+          # TGI saves its fast tokenizer in the working folder, and the image's own is root's.
+          workingDir: /data
           env:
             - {name: HOME, value: /data}
             - {name: USER, value: tgi}

@@ -126,3 +126,12 @@ def test_compose(image, tgi, tokenizer):
             assert Served(gateway, tgi).chat().status == 401
             assert Served(gateway, tgi, headers=KEY).chat().text == "Hello world"
             eventually(redis.client.dbsize, "the cached answer")
+
+
+@pytest.mark.parametrize(("file", "name"), [("sidecar.yaml", "model"), ("headless.yaml", "tgi")])
+def test_tgi_can_write_its_tokenizer_into_its_working_folder(file, name):
+    pod = Manifests((REPOSITORY / "deploy/kubernetes" / file).read_text()).pod(name)["spec"]
+    (tgi,) = [one for one in pod.get("initContainers", pod["containers"]) if one["name"] == "tgi"]
+    scratch = {volume["name"] for volume in pod["volumes"] if "emptyDir" in volume}
+    writable = {mount["mountPath"] for mount in tgi["volumeMounts"] if mount["name"] in scratch}
+    assert tgi.get("workingDir") in writable
