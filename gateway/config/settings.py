@@ -98,6 +98,11 @@ class ModelOptions(Section):
     """Seconds between checks of each replica, and between DNS look-ups."""
     health_timeout: Seconds = 5
     """Seconds that a replica has to answer a check."""
+    scale_to_zero: bool | None = None
+    """Stop checking a backend while it is unused, so that it can sleep, and let requests wait for
+    it to wake. By default, only for Hugging Face Inference Endpoints."""
+    wake_timeout: Seconds = 600
+    """Seconds that a request waits for such a backend to wake."""
     max_in_flight: Count = 4096
     """Requests that one process runs on the model at once."""
     max_queue: int = Field(default=1024, ge=0)

@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import NoReturn
 
 from gateway import telemetry
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, SetupError
-from gateway.dialects.base import Facts, notices
+from gateway.dialects.base import Dialect, Facts, notices
 from gateway.models.files import HubUnreachable, ModelFiles, load_files
 from gateway.models.profile import Profile, build_profile, choose_template
 from gateway.upstream.admission import Admission, RetryBudget
+from gateway.upstream.fitting import in_common
 from gateway.upstream.pool import Pool
 from gateway.upstream.replica import MALFORMED, Replica
 
@@ -30,10 +31,10 @@ class Model:
         self.retry_budget = RetryBudget()
         self.profile: Profile | None = None
         self.fallback: Model | None = None
-        self._facts: Facts | None = None
+        self._kinds: list[Facts] = []  # of the replicas that the profile was built for
         self._hub_retry_at = float("inf")
         self._problem = ""
-        self._notices: list[str] = []
+        self._notices: set[str] = set()
         self._files: ModelFiles | None = None
         if options.tokenizer:
             try:
@@ -85,8 +86,11 @@ class Model:
         leader = self.pool.leader()
         if leader is None:
             return
-        current = [r.dialect.facts for r in self.pool.serving() if r.dialect and not r.problem]
-        known = leader.identity == self.pool.identity and self._facts in current
+        self._warn(leader)
+        kinds = _kinds(self._peers(leader))
+        same = len(kinds) == len(self._kinds) and all(kind in self._kinds for kind in kinds)
+        known = same and leader.identity == self.pool.identity
+        self.pool.settled = known and self._hub_retry_at == float("inf")
         if known and monotonic() < self._hub_retry_at:
             return
         try:
@@ -95,23 +99,30 @@ class Model:
             if str(error) != self._problem:
                 log.warning("Cannot use the model at %s yet: %s", leader.endpoint.url, error)
             self._problem = str(error)
-        else:
-            self._warn(leader)
 
-    def _warn(self, replica: Replica) -> None:
-        assert replica.dialect is not None
-        lines = notices(replica.dialect)
-        for line in lines:
+    def _peers(self, leader: Replica) -> list[Dialect]:
+        return [one.dialect for one in self.pool.healthy(leader.identity) if one.dialect]
+
+    def _warn(self, leader: Replica) -> None:
+        """Each notice once, for as long as it applies to some replica."""
+        urls = {
+            line: replica.endpoint.url
+            for replica in reversed(self.pool.replicas)
+            if replica.dialect and replica.identity == leader.identity
+            for line in notices(replica.dialect)
+        }
+        for line, url in urls.items():
             if line not in self._notices:
-                log.warning("%s: %s", replica.endpoint.url, line)
-        self._notices = lines
+                log.warning("%s: %s", url, line)
+        self._notices = set(urls)
 
     async def discover(self, replica: Replica) -> Profile:
-        dialect, identity = replica.dialect, replica.identity
-        assert dialect is not None
+        assert replica.dialect is not None
+        identity, peers = replica.identity, self._peers(replica)
+        dialect = in_common(replica.dialect, peers)
         files, origin = await self._load_files(dialect.facts)
         profile = await build_profile(self.options, dialect, replica.ask, files, origin)
-        self.profile, self._facts, self.pool.identity = profile, dialect.facts, identity
+        self.profile, self._kinds, self.pool.identity = profile, _kinds(peers), identity
         return profile
 
     async def _load_files(self, facts: Facts) -> tuple[ModelFiles, str]:
@@ -127,3 +138,12 @@ class Model:
                 self._hub_retry_at = monotonic() + _HUB_RETRY_SECONDS
             return ModelFiles(), str(error)
         return files, facts.repository
+
+
+def _kinds(dialects: Sequence[Dialect]) -> list[Facts]:
+    """Each way in which the replicas describe themselves, once. Facts cannot be hashed."""
+    kinds: list[Facts] = []
+    for dialect in dialects:
+        if dialect.facts not in kinds:
+            kinds.append(dialect.facts)
+    return kinds

@@ -22,11 +22,15 @@ class Pool:
     def __init__(self, options: ModelOptions) -> None:
         self.replicas: list[Replica] = []
         self.identity: Identity | None = None  # only replicas that serve this model get requests
+        self.settled = False  # all is known of the model, so its replicas may sleep
         self._options = options
         self._strangers: set[Replica] = set()
 
     def serving(self) -> list[Replica]:
         return [r for r in self.replicas if r.dialect and r.identity == self.identity]
+
+    def healthy(self, identity: Identity | None) -> list[Replica]:
+        return [r for r in self.replicas if r.problem is None and r.identity == identity]
 
     def pick(self, identity: Identity, affinity: bytes, tried: Sequence[Replica] = ()) -> Replica:
         """An available replica that has not been tried, or else the next best thing.
@@ -89,6 +93,8 @@ class Pool:
                 await asyncio.sleep(
                     interval if replica.dialect else min(interval, _FIRST_CONTACT_INTERVAL)
                 )
+                if replica.sleep and self.settled:
+                    await replica.sleep.rest(busy=replica.load > 0)
         finally:
             self.replicas.remove(replica)
             replica.endpoint.close()

@@ -1,6 +1,7 @@
 """One backend server: what it is, whether it is well, and one generation on it."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ from gateway.dialects import DIALECTS
 from gateway.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
 from gateway.dialects.framing import Framer, parse_json
 from gateway.upstream.breaker import Breaker
+from gateway.upstream.fitting import fitted
+from gateway.upstream.sleep import Sleep, scales_to_zero
 from gateway.upstream.transport import Connection, Endpoint
 
 log = logging.getLogger("gateway")
@@ -45,6 +48,7 @@ class Replica:
         self.checked = False
         self.problem: str | None = "not checked yet"  # None while it passes its checks
         self.breaker = Breaker()
+        self.sleep = Sleep(options) if scales_to_zero(url, options) else None
         self.load = 0
         self._options = options
 
@@ -69,6 +73,8 @@ class Replica:
             log.info("%s is up", self.endpoint.url)
             self.breaker.succeeded()  # the outage explains its failures, and is over
         self.problem, self.checked = problem or None, True
+        if self.sleep:
+            self.sleep.note_check(fault)
         return fault
 
     async def _detect(self) -> Dialect:
@@ -92,11 +98,20 @@ class Replica:
 
     async def consult(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T:
         """Let the dialect make side calls for a request, such as tokenizing."""
+        if self.sleep:
+            await self._wake(self.sleep, math.inf)
         assert self.dialect is not None
         try:
             return await question(self.dialect, self._post)
         except MALFORMED as error:
             raise malformed(error) from None
+
+    async def _wake(self, sleep: Sleep, deadline: float) -> None:
+        before = self.identity
+        await sleep.wake(deadline)
+        if self.identity != before:
+            message = "The backend woke with another model. Try again."
+            raise BackendFault("backend_unavailable", message, retry_after=1)
 
     async def _post(self, path: str, body: Json | None) -> Any:
         deadline = monotonic() + self._options.idle_timeout
@@ -110,8 +125,12 @@ class Replica:
         self, call: Call, headers: bytes, deadline: float, witness: Witness | None = None
     ) -> Steps:
         """Yields until a step that ends or pauses the answer. Closing it cancels the call."""
+        if self.sleep:
+            await self._wake(self.sleep, deadline)
+            headers += self.sleep.header
         dialect, options = self.dialect, self._options
         assert dialect is not None
+        call = await fitted(call, dialect)
         path, body = dialect.encode(call)
         if witness is not None:
             witness(path, body)

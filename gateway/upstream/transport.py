@@ -20,6 +20,7 @@ import httpx
 
 from gateway import __version__
 from gateway.core.errors import BackendFault, Unreachable, backend_error
+from gateway.upstream.compression import Inflater, inflater_for
 
 MAX_REPLY_BYTES = 256 * 1024 * 1024
 _MAX_HEAD_BYTES = 1024 * 1024
@@ -45,6 +46,10 @@ def _timed_out() -> BackendFault:
     return BackendFault("backend_timeout", message)
 
 
+def _too_large() -> BackendFault:
+    return backend_error("sent a reply that is too large")
+
+
 class Connection(asyncio.Protocol):
     """One socket, and the reply that is arriving on it. Deadlines are `monotonic` times."""
 
@@ -66,6 +71,7 @@ class Connection(asyncio.Protocol):
         self.received = 0
         self._chunks: list[bytes] = []
         self._unread = 0
+        self._inflater: Inflater | None = None
         self._complete = self._reusable = False
 
     async def request(self, message: bytes, deadline: float) -> None:
@@ -76,11 +82,32 @@ class Connection(asyncio.Protocol):
             self._socket.write(message)
         while not self.status:
             await self._wait(deadline)
+        if encoding := self.headers.get(b"content-encoding"):
+            self._inflater = inflater_for(encoding.decode("latin-1"))
 
     async def read(self, deadline: float) -> bytes:
-        """All of the body that has arrived since the last read; empty at its end."""
+        """More of the body; empty at its end."""
+        if self._inflater is not None:
+            return await self._inflate(self._inflater, deadline)
         while not (self._chunks or self._complete):
             await self._wait(deadline)
+        return self._take()
+
+    async def _inflate(self, inflater: Inflater, deadline: float) -> bytes:
+        await asyncio.sleep(0)  # one read from the socket may hold a thousand pieces
+        while not (piece := inflater.take()):
+            if self._chunks:
+                inflater.feed(self._take())
+            elif self._complete:
+                inflater.finish()
+                break
+            else:
+                await self._wait(deadline)
+        if inflater.backlog and monotonic() >= deadline:
+            raise _timed_out()
+        return piece
+
+    def _take(self) -> bytes:
         data = b"".join(self._chunks)
         self._chunks.clear()
         self._unread = 0
@@ -90,11 +117,12 @@ class Connection(asyncio.Protocol):
         return data
 
     async def read_all(self, deadline: float) -> bytes:
-        parts = []
+        parts, size = [], 0
         while part := await self.read(deadline):
             parts.append(part)
-            if self.received > MAX_REPLY_BYTES:
-                raise backend_error("sent a reply that is too large")
+            size += len(part)
+            if size > MAX_REPLY_BYTES:
+                raise _too_large()
         return b"".join(parts)
 
     def release(self, finished: bool) -> None:
@@ -286,7 +314,6 @@ class Endpoint:
     async def ask(self, path: str, body: bytes | None, timeout: float) -> tuple[int, bytes]:
         """One exchange on a connection of its own, for discovery and health checks."""
         verify = _tls() if self._secure else False  # loading certificates is slow
-        content = bytearray()
         try:
             async with (
                 asyncio.timeout(timeout),
@@ -299,17 +326,13 @@ class Endpoint:
                     extensions={"sni_hostname": self._hostname},
                 ) as reply,
             ):
-                async for part in reply.aiter_bytes():
-                    content += part
-                    if len(content) > MAX_REPLY_BYTES:
-                        raise backend_error("sent a reply that is too large")
+                return reply.status_code, await _content(reply)
         except TimeoutError:
             raise _timed_out() from None
         except httpx.ConnectError as error:
             raise _unreachable(error) from None
         except (httpx.HTTPError, OSError) as error:  # httpx lets some TLS errors through
             raise backend_error("closed the connection early", repr(error)) from None
-        return reply.status_code, bytes(content)
 
     def fail_calls(self, fault: BackendFault) -> None:
         for connection in self._active:
@@ -318,3 +341,22 @@ class Endpoint:
     def close(self) -> None:
         for connection in list(self.idle):
             connection.fail(backend_error("was removed"))
+
+
+async def _content(reply: httpx.Response) -> bytes:
+    """httpx would inflate it without a bound, and pass an unknown encoding on as it is."""
+    inflater = inflater_for(reply.headers.get("content-encoding", ""))
+    content = bytearray()
+    async for part in reply.aiter_raw():
+        if inflater is None:
+            content += part
+        else:
+            inflater.feed(part)
+            while len(content) <= MAX_REPLY_BYTES and (piece := inflater.take()):
+                content += piece
+                await asyncio.sleep(0)
+        if len(content) > MAX_REPLY_BYTES:
+            raise _too_large()
+    if inflater is not None:
+        inflater.finish()
+    return bytes(content)

@@ -16,7 +16,7 @@ from gateway.core.errors import BackendFault, backend_error
 from gateway.dialects.base import Facts
 from gateway.dialects.llamacpp import LlamaCpp
 from gateway.models.model import Model
-from gateway.pipeline import failover
+from gateway.pipeline import attempts as retrying
 from gateway.upstream import breaker, pool
 from gateway.upstream.replica import Replica, identify
 from gateway.upstream.routing import choose
@@ -105,14 +105,14 @@ def waits(monkeypatch):
     async def sleep(seconds):
         seen.append(seconds)
 
-    monkeypatch.setattr(failover, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(retrying, "asyncio", SimpleNamespace(sleep=sleep))
     return seen
 
 
 def attempts_on(count, seconds=DEADLINE):
     model = Model(OPTIONS)
     model.pool.replicas = replicas(*"m" * count)
-    return failover.Attempts(model, model.pool.replicas[0], b"", monotonic() + seconds)
+    return retrying.Attempts(model, model.pool.replicas[0], b"", monotonic() + seconds)
 
 
 async def test_retries_on_one_replica_wait_a_random_and_growing_time(waits):

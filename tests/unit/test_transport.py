@@ -1,10 +1,12 @@
 """Both HTTP clients against real sockets that say exactly what a test tells them to."""
 
 import asyncio
+import gzip
 import re
 import socket
 import ssl
 import struct
+import zlib
 from time import monotonic
 
 import pytest
@@ -338,3 +340,69 @@ async def test_a_deadline_moves_both_ways(listen):
     asyncio.get_running_loop().call_later(0.6, more.set)
     assert await connection.read(soon(3600)) == b"x"
     assert (await fault_of(connection.read(soon(0.01)))).code == "backend_timeout"
+
+
+LONG = b"".join(b"line %d\n" % number for number in range(30_000))
+COMPRESSED = {
+    "gzip": ("gzip", gzip.compress(LONG)),
+    "another spelling": (" X-GZip", gzip.compress(LONG)),
+    "several members": ("gzip", gzip.compress(LONG[:9]) + gzip.compress(LONG[9:])),
+    "deflate": ("deflate", zlib.compress(LONG)),
+    "deflate with no header": ("deflate", zlib.compress(LONG, wbits=-15)),
+    "identity": ("identity", LONG),
+}
+
+
+def encoded(encoding, size=None):
+    length = b"" if size is None else b"content-length: %d\r\n" % size
+    return OK + b"content-encoding: %s\r\n%s\r\n" % (encoding.encode(), length)
+
+
+@pytest.mark.parametrize("name", COMPRESSED)
+async def test_a_compressed_reply_and_a_plain_one_after_it(listen, client, name):
+    encoding, body = COMPRESSED[name]
+    pieces = [body[:1], body[1:2], body[2:-5], body[-5:]]
+    peer = await listen([encoded(encoding, len(body)), *pieces], [HELLO])
+    assert await client(peer.endpoint) == (200, LONG)
+    assert await client(peer.endpoint) == (200, b"hello")
+
+
+async def test_each_flushed_part_of_a_stream_is_read_as_it_comes(listen):
+    packer, more = zlib.compressobj(wbits=31), asyncio.Event()
+    first = packer.compress(b"first") + packer.flush(zlib.Z_SYNC_FLUSH)
+    rest = packer.compress(b"second") + packer.flush()
+    peer = await listen([encoded("gzip") + first, more, rest, CLOSE])
+    connection = await peer.endpoint.post("/", b"", b"", soon())
+    assert await connection.read(soon()) == b"first"
+    more.set()
+    assert await connection.read_all(soon()) == b"second"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [gzip.compress(LONG)[:-4], gzip.compress(LONG)[:-8] + bytes(8), LONG],
+    ids=["cut short", "wrong checksum", "not compressed"],
+)
+async def test_a_damaged_reply(listen, client, body):
+    peer = await listen([encoded("gzip", len(body)) + body])
+    assert "damaged" in (await fault_of(client(peer.endpoint))).message
+
+
+@pytest.mark.parametrize("encoding", ["br", "zstd", "gzip, br"])
+async def test_an_encoding_that_cannot_be_read_is_named(listen, client, encoding):
+    peer = await listen([encoded(encoding, 2) + b"{}"])
+    fault = await fault_of(client(peer.endpoint))
+    assert "compressed in a way" in fault.message and encoding in fault.detail
+
+
+async def test_a_small_reply_cannot_inflate_without_bound(listen, client, monkeypatch):
+    monkeypatch.setattr(transport, "MAX_REPLY_BYTES", 1_000_000)
+    peer = await listen([encoded("gzip") + gzip.compress(bytes(20_000_000)), HANG])
+    assert "too large" in (await fault_of(client(peer.endpoint))).message
+
+
+async def test_a_stream_inflates_in_small_pieces_and_not_past_its_deadline(listen):
+    peer = await listen([encoded("gzip") + gzip.compress(b"\n" * 20_000_000), HANG])
+    connection = await peer.endpoint.post("/", b"", b"", soon())
+    assert await connection.read(soon()) == b"\n" * 65536
+    assert (await fault_of(connection.read(soon(-1)))).code == "backend_timeout"
