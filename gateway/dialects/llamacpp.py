@@ -2,9 +2,18 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
+from urllib.parse import quote
 
-from gateway.core.errors import GatewayError, backend_error, prompt_too_long
+from gateway.core.errors import (
+    BackendFault,
+    GatewayError,
+    backend_error,
+    prompt_too_long,
+    unsupported,
+)
 from gateway.core.events import Cause, Step, Token
 from gateway.core.request import Call, Format, Json
 from gateway.dialects.base import (
@@ -14,8 +23,10 @@ from gateway.dialects.base import (
     Facts,
     Fetch,
     Wanted,
+    choose_model,
     last_part,
     logprob,
+    model_cards,
     status_error,
 )
 from gateway.grammar import fields
@@ -23,11 +34,21 @@ from gateway.grammar import fields
 _CAUSES: dict[str, Cause] = {"eos": "eos", "word": "stop", "limit": "length"}
 _RANDOM_SEED = 2**32 - 1
 _BRACKETED = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
+_CACHED = "timings/cache_n"  # `tokens_cached` is what the slot holds after the answer
+
+# Samplers that OpenAI lacks, each with the value that turns it off. A server flag may turn one on.
+_OFF = {
+    "dynatemp_range": 0,
+    "top_n_sigma": -1,
+    "xtc_probability": 0,
+    "dry_multiplier": 0,
+    "mirostat": 0,
+}
 
 # Without this list, the reply repeats the prompt and every setting.
 _REPLY_FIELDS = (
     *("content", "tokens", "completion_probabilities"),
-    *("stop", "stop_type", "tokens_predicted", "tokens_evaluated"),
+    *("stop", "stop_type", "tokens_predicted", "tokens_evaluated", _CACHED),
 )
 
 
@@ -38,7 +59,8 @@ class LlamaCpp(Dialect):
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
         penalties = {"repetition_penalty", "frequency_penalty", "presence_penalty"}
         return Capabilities(
-            hints=frozenset({"top_p", "top_k", "min_p", "typical_p", "seed", *penalties}),
+            hints=frozenset({"top_p", "top_k", "min_p", "typical_p", "seed", *penalties})
+            | {"ignore_eos"},
             token_ids=True,
             tokenizes_plainly=True,
             stops=0,  # its own matching loses held text at the token limit, and garbles logprobs
@@ -46,6 +68,7 @@ class LlamaCpp(Dialect):
             top_logprobs=True,
             regex=True,
             json_schema=True,
+            whole_needs_logprobs=True,
         )
 
     @classmethod
@@ -53,25 +76,34 @@ class LlamaCpp(Dialect):
         props = await fetch("/props", None)
         if not (isinstance(props, dict) and "default_generation_settings" in props):
             return None
-        listed = (await fetch("/v1/models", None) or {}).get("data") or [{}]
-        meta = listed[0].get("meta") or {}
-        name = props.get("model_alias") or props.get("model_path") or "model"
-        if name.endswith(".gguf"):  # a path differs between replicas, and is not for callers
-            name = last_part(name).removesuffix(".gguf")
-        context = props["default_generation_settings"]["n_ctx"]
-        facts = Facts(
-            model_id=name,
-            version=str(props.get("build_info", "unknown")),
-            # It gives no checksum; these tell quantizations apart.
-            revision=f"{meta['n_params']}-{meta['size']}" if "size" in meta else None,
-            dtype=props.get("model_ftype"),
-            context=context,
-            template=props.get("chat_template") or None,
-            bos=props.get("bos_token") or None,
-            eos=props.get("eos_token") or None,
-            extra={"vocabulary": meta.get("n_vocab", 0)},
-        )
-        return cls(facts)
+        cards = await _cards(fetch)
+        routed, known = None, wanted.known
+        if props.get("role") == "router":
+            routed = choose_model(
+                list(cards), wanted, next(iter(cards)) if len(cards) == 1 else None
+            )
+            if cards[routed]["status"]["value"] != "loaded":
+                # Asking about it loads it. Checks must not bring back what the router unloaded.
+                if known and known.extra["routed"] == routed and props["models_autoload"]:
+                    return cls(known)
+                await _routed_props(fetch, routed)
+                cards = await _cards(fetch)
+            props = await _routed_props(fetch, routed)
+        card = cards[routed] if routed else next(iter(cards.values()), {})
+        facts = _described(props, card.get("meta") or {}, routed)
+        if known and (known.model_id, known.revision) == (facts.model_id, facts.revision):
+            drafts = known.extra["drafts"]
+        else:
+            drafts = await _drafts(fetch, routed)
+        return cls(replace(facts, extra={**facts.extra, "drafts": drafts}))
+
+    def advice(self) -> list[str]:
+        if not self.facts.extra.get("drafts"):
+            return []
+        return [
+            "Start llama-server without --spec-type and --model-draft if callers need logprobs: "
+            "builds such as b9222 give none for drafted tokens, and NaN does not show in those."
+        ]
 
     def encode(self, call: Call) -> tuple[str, Json]:
         sampling = call.sampling
@@ -89,13 +121,23 @@ class LlamaCpp(Dialect):
             "frequency_penalty": sampling.frequency_penalty,
             "presence_penalty": sampling.presence_penalty,
             "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
-            "n_probs": max(1, call.top_logprobs),  # only logprobs reveal NaN
+            # At the end of a grammar it would leave no token to choose, and the server aborts.
+            "ignore_eos": sampling.ignore_eos and not call.constraint,
+            "n_probs": max(1, call.top_logprobs) if call.logprobs else 0,
+            "return_progress": call.stream,  # tells the cache's share before any stop can come
             "return_tokens": True,
             "response_fields": _REPLY_FIELDS,
         }
         if sampling.logit_bias:
             body["logit_bias"] = list(sampling.logit_bias.items())
-        return "/completion", body | (call.constraint or {})
+        if call.markers:  # else those that the GGUF file calls control tokens have no text
+            body["preserved_tokens"] = call.markers
+        switched_off = self.facts.extra.get("switched_off", {})
+        return "/completion", self._addressed(body | switched_off | (call.constraint or {}))
+
+    def _addressed(self, body: Json) -> Json:
+        routed = self.facts.extra.get("routed")
+        return body | {"model": routed} if routed else body
 
     def constraint(self, format: Format) -> Json:
         return fields.for_llamacpp(format)
@@ -108,11 +150,11 @@ class LlamaCpp(Dialect):
 
     async def tokenize(self, fetch: Fetch, text: str, plain: bool = False) -> list[int] | None:
         body = {"content": text, "add_special": not plain, "parse_special": not plain}
-        reply = await fetch("/tokenize", body)
+        reply = await fetch("/tokenize", self._addressed(body))
         return list(reply["tokens"]) if reply else None
 
     async def detokenize(self, fetch: Fetch, ids: list[int]) -> str | None:
-        reply = await fetch("/detokenize", {"tokens": ids})
+        reply = await fetch("/detokenize", self._addressed({"tokens": ids}))
         return str(reply["content"]) if reply else None
 
     async def special_tokens(self, fetch: Fetch) -> dict[int, str]:
@@ -126,12 +168,60 @@ class LlamaCpp(Dialect):
         body = {"content": text, "parse_special": True, "with_pieces": True}
         return {
             token["id"]: token["piece"]
-            for token in (await fetch("/tokenize", body))["tokens"]
+            for token in (await fetch("/tokenize", self._addressed(body)))["tokens"]
             if token["id"] not in plain
             and isinstance(token["piece"], str)  # part of a character comes as a list of bytes
             and token["piece"] in candidates
             and len(await self.tokenize(fetch, token["piece"], plain=True) or ()) > 1
         }
+
+
+async def _cards(fetch: Fetch) -> dict[str, Json]:
+    return model_cards(await fetch("/v1/models", None), "llamacpp")
+
+
+def _query(routed: str | None) -> str:
+    return f"?model={quote(routed, safe='')}" if routed else ""
+
+
+async def _routed_props(fetch: Fetch, routed: str) -> Any:
+    if props := await fetch(f"/props{_query(routed)}", None):
+        return props
+    message = f"Its model {routed!r} is not loaded. Load it, or see the router's log."
+    raise BackendFault("backend_unavailable", message)
+
+
+async def _drafts(fetch: Fetch, routed: str | None) -> bool:
+    """Only /slots tells. It may be switched off, or slow on a busy server."""
+    with suppress(BackendFault):
+        slots = await fetch(f"/slots{_query(routed)}", None)
+        return isinstance(slots, list) and any(slot.get("speculative") for slot in slots)
+    return False
+
+
+def _described(props: Json, meta: Json, routed: str | None) -> Facts:
+    name = props.get("model_alias") or props.get("model_path") or "model"
+    if name.endswith(".gguf"):  # a path differs between replicas, and is not for callers
+        name = last_part(name).removesuffix(".gguf")
+    defaults = props["default_generation_settings"]
+    params = defaults.get("params") or {}
+    switched_off = {name: off for name, off in _OFF.items() if params.get(name, off) != off}
+    return Facts(
+        model_id=name,
+        version=str(props.get("build_info", "unknown")),
+        # It gives no checksum; these tell quantizations apart.
+        revision=f"{meta['n_params']}-{meta['size']}" if "size" in meta else None,
+        dtype=props.get("model_ftype"),
+        context=defaults["n_ctx"],
+        template=props.get("chat_template") or None,
+        bos=props.get("bos_token") or None,
+        eos=props.get("eos_token") or None,
+        extra={
+            "vocabulary": meta.get("n_vocab", 0),
+            "routed": routed,
+            "switched_off": switched_off,
+        },
+    )
 
 
 def _error(status: int, reply: Any) -> GatewayError:
@@ -140,7 +230,22 @@ def _error(status: int, reply: Any) -> GatewayError:
         return status_error(status, str(error))
     if error.get("type") == "exceed_context_size_error":
         return prompt_too_long(error.get("n_prompt_tokens", "more"), error.get("n_ctx", "lower"))
-    return status_error(error.get("code", status), str(error.get("message")))
+    message = str(error.get("message"))
+    if message.startswith("Failed to parse input at pos"):  # not the replica's fault
+        return GatewayError(
+            "backend_error",
+            "The model wrote bytes that are not UTF-8, and the backend gave up on the answer. "
+            "Lower the temperature, or leave out logit_bias.",
+        )
+    return status_error(error.get("code", status), message)
+
+
+def _drafted() -> GatewayError:
+    return unsupported(
+        "logprobs",
+        "This llamacpp backend uses speculative decoding, and gives no logprobs for drafted "
+        "tokens. Leave out logprobs, or start it without --spec-type and --model-draft.",
+    )
 
 
 class _Decoder(Decoder):
@@ -158,6 +263,10 @@ class _Decoder(Decoder):
         if entries := event.get("completion_probabilities"):
             token = self._token(entries[-1])
             token.text = event["content"]
+        elif progress := event.get("prompt_progress"):
+            return Step([], cached_tokens=progress["cache"])
+        elif self.call.shows_logprobs:
+            raise _drafted()
         else:
             token = Token(event["content"], (event.get("tokens") or [None])[-1])
         token.span = event["tokens_predicted"] - self._count
@@ -177,6 +286,8 @@ class _Decoder(Decoder):
         return self._last(tokens, reply)
 
     def _token(self, entry: Json) -> Token:
+        if self.call.shows_logprobs and not entry["top_logprobs"]:  # its logprob is a made-up 0
+            raise _drafted()
         top = [
             Token(one["token"], one["id"], logprob(one["logprob"]), utf8=one["bytes"])
             for one in entry["top_logprobs"][: self.call.top_logprobs]
@@ -190,4 +301,4 @@ class _Decoder(Decoder):
             raise backend_error("gave up on the answer", "unknown stop_type")
         if (unseen := reply["tokens_predicted"] - self._count) > 0:  # the limit cut a character
             tokens.append(Token("", span=unseen, special=cause != "length", shown=""))
-        return Step(tokens, cause, reply["tokens_evaluated"])
+        return Step(tokens, cause, reply["tokens_evaluated"], cached_tokens=reply.get(_CACHED))

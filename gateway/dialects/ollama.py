@@ -1,9 +1,11 @@
-"""Ollama 0.24, through /api/generate in raw mode."""
+"""Ollama, through /api/generate in raw mode. From 0.30 it runs models on llama.cpp's server."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
+
+import orjson
 
 from gateway.core.errors import (
     BackendFault,
@@ -11,6 +13,7 @@ from gateway.core.errors import (
     backend_error,
     nan_output,
     prompt_too_long,
+    unsupported,
 )
 from gateway.core.events import Cause, Step, Token
 from gateway.core.request import Call, Format, Json
@@ -35,13 +38,19 @@ from gateway.grammar import fields
 DEFAULT_CONTEXT = 4096
 
 _FIRST_WITH_LOGPROBS = (0, 12, 11)
+_FIRST_ON_LLAMA_SERVER = (0, 30, 0)
+# Control tokens of gpt-oss, which llama.cpp makes an exception for.
+_ALWAYS_WRITTEN = {"<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>"}
 _CAUSES: dict[str, Cause] = {"stop": "eos", "length": "length"}  # it is given no stops
 _RANDOM_SEED = 2**32 - 1
 _CONTROL_TOKEN = 3  # GGUF's token type
 _MOST_REPEATS = 30  # after so many equal pieces it drops the answer, with no last record
 _HUB_NAME = re.compile(r"(?:hf|huggingface)\.co/([^/:]+/[^/:]+)")
 _STORED_CONTEXT = re.compile(r"^num_ctx +(\d+)$", re.MULTILINE)
+_JINJA = re.compile(r"{%-?\s*endfor")
 _OVERFLOW = re.compile(r"exceeds the (available )?context")
+# From 0.30 a message may be the whole of llama.cpp's error.
+_PASSED_ON = re.compile(r'{"error":{"code":\d+,"message":("(?:[^"\\]|\\.)*")')
 # In mid-stream the runner's "failed to encode … NaN" is itself read as JSON, up to its "i".
 _NAN = re.compile(r"\bNaN\b|invalid character 'i' in literal false")
 _MISTAKE = re.compile(
@@ -52,12 +61,17 @@ _MISTAKE = re.compile(
 
 class Ollama(Dialect):
     name = "ollama"
+    oldest_checked = "0.24.0"
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self.on_llama_server = _on_llama_server(facts)
 
     @classmethod
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
         # Its other two penalties count the prompt, and only the last 64 tokens.
         hints = {"top_p", "top_k", "min_p", "seed"}
-        if version >= (0, 30, 0):  # until then, one of its two runners ignores these
+        if version >= _FIRST_ON_LLAMA_SERVER:  # until then, one of its two runners ignores these
             hints |= {"typical_p", "repetition_penalty"}
         return Capabilities(
             hints=frozenset(hints),
@@ -65,6 +79,7 @@ class Ollama(Dialect):
             stops=0,  # it garbles logprobs at a stop, and does not say that one matched
             top_logprobs=True,
             json_schema=True,
+            whole_needs_logprobs=True,
         )
 
     @classmethod
@@ -83,7 +98,7 @@ class Ollama(Dialect):
         named = replace(wanted, model=_short(wanted.model or ""), name=_short(wanted.name or ""))
         name = choose_model(list(local), named, next(iter(local)) if len(local) == 1 else None)
         digest, known = local[name]["digest"], wanted.known
-        if known and (known.model_id, known.revision) == (name, digest):
+        if known and (known.model_id, known.version, known.revision) == (name, version, digest):
             return cls(known)
         shown = await fetch("/api/show", {"model": name, "verbose": True})
         return cls(_described(Facts(name, version, digest), shown, wanted.context))
@@ -105,6 +120,8 @@ class Ollama(Dialect):
             "seed": -1 if sampling.seed is None else sampling.seed % _RANDOM_SEED,
             "stop": [],  # clears the model's own
         }
+        # llama.cpp's NaN arrives as 0, and only two certain tokens in one place give it away.
+        least = 2 if call.logprobs and self.on_llama_server else 0
         body = {
             "model": self.facts.model_id,
             "prompt": call.prompt.text,
@@ -113,8 +130,8 @@ class Ollama(Dialect):
             "truncate": False,  # else a long prompt loses its middle in silence
             "shift": False,  # and a long answer its context
             "think": False,  # else thoughts are taken out of the text, even in raw mode
-            "logprobs": True,  # only logprobs reveal NaN
-            "top_logprobs": call.top_logprobs,
+            "logprobs": call.logprobs,
+            "top_logprobs": max(least, call.top_logprobs),
             "options": options,
         }
         return "/api/generate", body | (call.constraint or {})
@@ -127,6 +144,8 @@ class Ollama(Dialect):
 
     def error(self, status: int, reply: Any) -> GatewayError:
         message = str(reply.get("error") if isinstance(reply, dict) else reply)
+        if passed_on := _PASSED_ON.match(message):
+            message = orjson.loads(passed_on[1])
         if _OVERFLOW.search(message):
             return prompt_too_long("too many", self.facts.context or "lower")
         if status == 500 and _MISTAKE.search(message):
@@ -145,8 +164,12 @@ def _short(name: str) -> str:
     return name.removesuffix(":latest")
 
 
+def _on_llama_server(facts: Facts) -> bool:
+    return parse_version(facts.version) >= _FIRST_ON_LLAMA_SERVER
+
+
 def _described(facts: Facts, shown: Json, context: int | None) -> Facts:
-    """Its `template` is of no use: that is Go, and not always the model's own."""
+    """Its `template` is of use only where it is Jinja, as it may be from 0.30. The rest is Go."""
     info = shown.get("model_info") or {}
     stored = _STORED_CONTEXT.search(shown.get("parameters") or "")
     context = context or (int(stored[1]) if stored else DEFAULT_CONTEXT)
@@ -155,16 +178,21 @@ def _described(facts: Facts, shown: Json, context: int | None) -> Facts:
     kinds = enumerate(info.get("tokenizer.ggml.token_type") or ())
     eos_id = info.get("tokenizer.ggml.eos_token_id", -1)
     hub = _HUB_NAME.match(facts.model_id)
+    template = shown.get("template") or ""
+    specials = {id: tokens[id] for id, kind in kinds if kind == _CONTROL_TOKEN}
+    dropped = set(specials.values()) - _ALWAYS_WRITTEN if _on_llama_server(facts) else ()
     return replace(
         facts,
         dtype=shown.get("details", {}).get("quantization_level"),
         repository=hub[1] if hub else None,
         context=min(context, trained or context),
+        template=template if _JINJA.search(template) else None,
         bos=tokens.get(info.get("tokenizer.ggml.bos_token_id", -1)),
         eos=tokens.get(eos_id),
         adds_bos=info.get("tokenizer.ggml.add_bos_token"),
         triggers=("[img-",) if "vision" in shown.get("capabilities", ()) else (),
-        extra={"specials": {id: tokens[id] for id, kind in kinds if kind == _CONTROL_TOKEN}},
+        dropped=frozenset(dropped),
+        extra={"specials": specials},
     )
 
 
@@ -181,6 +209,8 @@ class _Decoder(Decoder):
             raise self._dialect.error(event.get("status", 500), event)
         text = event["response"]
         tokens = [_token(entry) for entry in event.get("logprobs") or ()]
+        if self._dialect.on_llama_server:
+            self._check_scores(tokens, text)
         tokens = align(tokens, text) if tokens or not text else [Token(text)]
         self._count += len(tokens)
         if event["done"]:
@@ -189,6 +219,17 @@ class _Decoder(Decoder):
         self._repeats = self._repeats + 1 if piece == self._last_piece else 0
         self._last_piece = piece
         return Step(tokens)
+
+    def _check_scores(self, tokens: list[Token], text: str) -> None:
+        for token in tokens:
+            if len(token.top) > 1 and token.top[1].logprob == 0:
+                token.logprob = None
+        if self.call.shows_logprobs and text != "".join([token.text for token in tokens]):
+            raise unsupported(
+                "logprobs",
+                "This ollama backend uses speculative decoding, and gives no logprobs for drafted "
+                "tokens. Leave out logprobs, or set the model's draft_num_predict to 0.",
+            )
 
     def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:
         step = self.event(reply)

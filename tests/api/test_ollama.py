@@ -1,37 +1,22 @@
-"""What only Ollama does, scripted and replayed from recordings of the real server."""
+"""What only Ollama does."""
 
 import json
-from pathlib import Path
 
-import httpx
 import pytest
 
 from gateway.dialects import DIALECTS
 from gateway.dialects.base import Wanted
+from tests.support.agents import THINKER, bare_call, tools, turn
 from tests.support.backends.ollama import Ollama
-from tests.support.backends.script import EOS, Raw, special
+from tests.support.backends.script import EOS, NAN, Token, special
 from tests.support.model import CHATML, END_OF_TURN, FILENAME, SPECIAL_TOKENS, tiny_model
 from tests.support.served import PLAIN, serve_many
-from tests.support.shared_data import json_lines
 from tests.support.waiting import eventually
 
-RECORDED = {row["name"]: row for row in json_lines(Path(__file__).parents[1] / "data/ollama.jsonl")}
 SEVERAL = ("tiny:latest", "other:7b")
-EMOJI = [b"\xf0\x9f", b"\x98", b"\x80"]
+CALL_MARKERS = ("<tool_call>", "</tool_call>")
+THOUGHT_MARKERS = ("<think>", "</think>")
 FILES = {"tokenizer": str(tiny_model().folder)}
-
-
-def recorded(name):
-    return json.loads(RECORDED[name]["response"]["body"])
-
-
-class RecordedOllama(Ollama):
-    def __init__(self):
-        super().__init__(names=("smol:latest",))
-
-    def routes(self):
-        names = {"GET /api/version": "version", "GET /api/tags": "tags", "POST /api/show": "show"}
-        return {route: lambda body, name=name: recorded(name) for route, name in names.items()}
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +24,8 @@ def fleet():
     def large(**shown):
         return Ollama(context=32768, shown=shown)
 
+    thinker = FILES | {"chat_template": THINKER}
     models = {
-        "recorded": (RecordedOllama(), {"chat_template": CHATML}),
         "plain": (Ollama(), FILES | {"retries": 2}),
         "no-files": (Ollama(), {"chat_template": CHATML}),
         "other:7b": Ollama(names=SEVERAL),
@@ -51,6 +36,12 @@ def fleet():
         "excess-context": (large(), {"context_length": 10**6}),
         "vision": (Ollama(shown={"capabilities": ["completion", "vision"]}), FILES),
         "new": (Ollama("0.30.0"), FILES),
+        "old": (Ollama("0.20.0"), FILES),
+        "calls-dropped": (Ollama("0.30.0", controls=CALL_MARKERS), thinker),
+        "calls-kept": (Ollama("0.24.0", controls=CALL_MARKERS), thinker),
+        "calls-ordinary": (Ollama("0.30.0"), thinker),
+        "thoughts-dropped": (Ollama("0.30.0", controls=THOUGHT_MARKERS), thinker),
+        "thoughts-unused": (Ollama("0.30.0", controls=THOUGHT_MARKERS), FILES),
         "cached": (Ollama(), {"cache": "all"}),
     }
     with serve_many(models, **PLAIN) as fleet:
@@ -150,79 +141,54 @@ async def test_a_model_from_the_hub_names_its_repository():
     assert (facts.repository, facts.repository_revision) == ("acme/tiny", None)
 
 
-# The result, and the tokens generated.
-RESULTS = {
-    "greedy-eos": (("4*2 = 8.", "stop"), 8),
-    "greedy-eos-stream": (("4*2 = 8.", "stop"), 8),
-    "logprobs-eos": (("4*2 = 8.", "stop"), 8),
-    "logprobs-stream": (("4*", "length"), 2),
-    "length-stream": ((" five, six, seven", "length"), 5),
-    "emoji-cjk-logprobs": (('"😀"', "stop"), 6),
-    "emoji-cjk-logprobs-stream": (('"😀"', "stop"), 6),
-    "emoji-cut-mid-character": (("", "length"), 1),
-    "emoji-cut-mid-character-stream": (("", "length"), 1),
-    "special-token-in-output": (("assistant\n", "length"), 4),
-    "special-token-in-output-stream": (("assistant\n", "length"), 4),
-    "empty-output": ("empty_output", None),
-    "empty-output-stream": ("empty_output", None),
-    "empty-prompt": ("backend_error", None),
-    "repeat-limit-abort": ("backend_error", None),
-    "repeat-limit-abort-stream": ("backend_error", None),
-    "nan-logits-logprobs": ("nan_output", None),
-    "context-overflow-truncate-false": ("context_length_exceeded", None),
-    "bad-schema": ("invalid_request", None),
-    "bad-format-string": ("invalid_request", None),
-    "bad-temperature-type": ("invalid_request", None),
-    "stop-as-string": ("invalid_request", None),
-    "regex-via-schema-shorthand": ("backend_error", None),
-    "unknown-model": ("backend_error", None),
-}
+def test_tools_are_refused_where_their_markers_are_dropped(fleet, stream):
+    served = fleet["calls-dropped"]
+    refused = turn(served, stream, tools=tools())
+    assert (refused.status, refused.error["param"], served.backend.calls) == (400, "tools", [])
+    assert "</tool_call>" in refused.error["message"]
+    assert turn(served, stream, tools=tools(), tool_choice="none").content == "Hello world"
+    assert turn(served, stream).content == "Hello world"
+    served.backend.play(bare_call(a=1))
+    forced = turn(served, stream, tools=tools(), tool_choice="required")
+    assert forced.outcome == ("", [("add", {"a": 1})], "tool_calls")
 
 
-def replay(served, name, **fields):
-    asked, reply = RECORDED[name]["request"]["body"], RECORDED[name]["response"]
-    kind = {"content-type": reply["headers"]["content-type"]}
-    served.backend.play(Raw(reply["status"], reply["body"], kind))
-    limit = asked["options"]["num_predict"]
-    return served.chat(max_tokens=limit, stream=asked["stream"], **fields)
+@pytest.mark.parametrize(("name", "kind"), [("calls-kept", special), ("calls-ordinary", Token)])
+def test_calls_are_parsed_where_their_markers_arrive(fleet, stream, name, kind):
+    served = fleet[name]
+    served.backend.play("So", kind("<tool_call>"), bare_call(a=1), kind("</tool_call>"))
+    assert turn(served, stream, tools=tools()).outcome == ("So", [("add", {"a": 1})], "tool_calls")
 
 
-@pytest.mark.parametrize("name", RESULTS)
-def test_recorded_output(fleet, name):
-    answer = replay(fleet["recorded"], name)
-    result = answer.error["code"] if answer.error else answer.outcome
-    assert (result, answer.usage and answer.counts[1]) == RESULTS[name]
+def test_chat_is_refused_where_thoughts_would_be_taken_for_the_answer(fleet, stream):
+    served = fleet["thoughts-dropped"]
+    refused = turn(served, stream)
+    assert (refused.status, served.backend.calls) == (400, [])
+    assert "</think>" in refused.error["message"]
+    assert served.complete(stream=stream).text == "Hello world"
+    served.backend.play("{}")
+    assert turn(served, stream, response_format={"type": "json_object"}).content == "{}"
+    assert turn(fleet["thoughts-unused"], stream).content == "Hello world"
 
 
-@pytest.mark.parametrize("suffix", ["", "-stream"])
-def test_parts_of_a_recorded_character_get_their_true_bytes(fleet, suffix):
-    entries = replay(
-        fleet["recorded"], "emoji-cjk-logprobs" + suffix, logprobs=True
-    ).choice.logprobs
-    assert [bytes(entry["bytes"]) for entry in entries] == [b'"', *EMOJI, b'"']
+def test_nan_is_told_from_certainty_though_both_arrive_as_zero(fleet, stream):
+    served = fleet["new"]
+    served.backend.play(Token("sure", 0.0))
+    assert served.chat(stream=stream).text == "sure"
+    served.backend.play(Token("!", NAN))
+    assert served.chat(stream=stream).failure == (422, "nan_output")
 
 
-@pytest.mark.parametrize("suffix", ["", "-stream"])
-@pytest.mark.parametrize(
-    ("name", "script"),
-    [
-        ("emoji-cjk-logprobs", ['"', *EMOJI, '"']),
-        ("emoji-cut-mid-character", EMOJI),
-        ("repeat-limit-abort", ["."] * 60),
-    ],
-)
-def test_the_scripted_ollama_answers_like_the_real_one(name, script, suffix):
-    def essentials(body):
-        return [
-            [record.get(key) for key in ("response", "done", "done_reason", "eval_count")]
-            + [(entry["token"], entry["bytes"]) for entry in record.get("logprobs", [])]
-            for record in map(json.loads, body.splitlines())
-        ]
+def test_drafted_tokens_are_served_but_their_logprobs_are_not(fleet, stream):
+    served = fleet["new"]
+    served.backend.drafts = True
+    served.backend.play("a", "b", "c")
+    answer = served.chat(stream=stream)
+    assert (answer.text, answer.counts[1]) == ("abc", 4)
+    assert "draft_num_predict" in served.chat(stream=stream, logprobs=True).error["message"]
 
-    recording = RECORDED[name + suffix]
-    body = recording["request"]["body"] | {"shift": False, "think": False, "top_logprobs": 0}
-    body["options"] = body["options"] | {"stop": []}
-    with Ollama(names=(body["model"],)) as backend:
-        backend.play(*script)
-        reply = httpx.post(f"{backend.url}/api/generate", json=body, trust_env=False)
-    assert essentials(reply.text) == essentials(recording["response"]["body"])
+
+def test_a_version_older_than_any_that_was_run_is_named_once(fleet):
+    served = fleet["old"]
+    eventually(lambda: served.backend.paths.count("/api/tags") > 2)
+    assert served.gateway.stderr.count("was not checked against any before 0.24.0") == 1

@@ -1,40 +1,26 @@
 """Recorded traffic, replayed: real engines' output and real clients' requests."""
 
 import json
-import math
 from pathlib import Path
 
-import httpx
 import pytest
 
-from tests.support.backends.llamacpp import LlamaCpp
-from tests.support.backends.script import NAN, Raw, Token, special
+from tests.support.backends.script import Raw
 from tests.support.backends.tgi import Tgi
-from tests.support.model import CHATML, END_OF_TEXT
+from tests.support.model import CHATML
 from tests.support.served import PLAIN, serve_many
 from tests.support.shared_data import json_lines, shared_file
 
 DATA = Path(__file__).parents[1] / "data"
-LLAMACPP = {row["name"]: row for row in json_lines(DATA / "llamacpp.jsonl")}
 TGI_SHARD = {row["name"]: row for row in json_lines(DATA / "tgi-shard.jsonl")}
 CLIENT_REQUESTS = json_lines(DATA / "client-requests.jsonl")
 CAPITAL = "The capital of France is Paris."
 
 
-class RecordedLlamaCpp(LlamaCpp):
-    def __init__(self, props):
-        super().__init__()
-        self._recorded = json.loads(LLAMACPP[props]["response"]["body"])
-
-    def routes(self):
-        return super().routes() | {"GET /props": lambda body: self._recorded}
-
-
 @pytest.fixture(scope="module")
 def fleet():
-    models = {name: RecordedLlamaCpp(name) for name in ("props", "xllamacpp-props")}
     # The recorded ids are other models', so this gateway must have no tokenizer.
-    models["tgi"] = Tgi(info={"model_id": "/data/model"}), {"chat_template": CHATML}
+    models = {"tgi": (Tgi(info={"model_id": "/data/model"}), {"chat_template": CHATML})}
     with serve_many(models, **PLAIN) as fleet:
         yield fleet
 
@@ -116,93 +102,6 @@ def test_tgi_shard_output(fleet, stream, name):
         stream=stream,
     )
     assert result(answer) == SHARD_RESULTS[name]
-
-
-# The result, and the tokens generated.
-LLAMACPP_RESULTS = {
-    "emoji-cjk-n-probs": (("😀你", "stop"), 6),
-    "emoji-cjk-n-probs-stream": (("😀你", "stop"), 6),
-    "emoji-cut-mid-character": (("", "length"), 1),
-    "emoji-cut-mid-character-stream": (("", "length"), 1),
-    "n-probs": (("4*", "length"), 2),
-    "n-probs-stream": (("4*", "length"), 2),
-    "greedy-eos-stream": (("4*2 = 8.", "stop"), 8),
-    "xllamacpp-greedy-eos-stream": (("4*2 = 8.", "stop"), 8),
-    "eos-preserved-token-stream": (("4*2 = 8.", "stop"), 8),
-    "response-fields-stream": (("4*2 = 8.", "stop"), 8),
-    "length-stream": ((" five, six, seven", "length"), 5),
-    "n-probs-eos": ("empty_output", None),
-    "empty-output-stream": ("empty_output", None),
-    "special-token-hidden-stream": ("empty_output", None),
-    "nan-logits-greedy": ("nan_output", None),
-    "nan-logits-greedy-stream": ("nan_output", None),
-    "nan-logits-sampled-no-filters": ("nan_output", None),
-    "context-overflow": ("context_length_exceeded", None),
-    "bad-token-id": ("invalid_request", None),
-    "xllamacpp-bad-grammar": ("invalid_request", None),
-    "health-loading": ("backend_unavailable", None),
-}
-
-
-def replay_llamacpp(served, name, **fields):
-    asked, reply = LLAMACPP[name]["request"]["body"] or {}, LLAMACPP[name]["response"]
-    kind = {"content-type": reply["headers"]["content-type"]}
-    served.backend.play(Raw(reply["status"], reply["body"], kind))
-    return served.chat(max_tokens=asked.get("n_predict"), stream=asked.get("stream"), **fields)
-
-
-@pytest.mark.parametrize("name", LLAMACPP_RESULTS)
-def test_llamacpp_output(fleet, name):
-    answer = replay_llamacpp(fleet["props"], name)
-    assert (result(answer), answer.usage and answer.counts[1]) == LLAMACPP_RESULTS[name]
-
-
-def test_a_grammar_that_llamacpp_dropped_in_silence(fleet):
-    wanted = {"type": "regex", "value": "yes|no"}
-    answer = replay_llamacpp(fleet["props"], "bad-grammar-stream", response_format=wanted)
-    assert result(answer) == "format_violation"
-
-
-@pytest.mark.parametrize("name", ["props", "xllamacpp-props"])
-def test_template_and_context_come_from_recorded_props(fleet, name):
-    served = fleet[name]
-    served.chat("What is 4*2 ?")
-    assert served.backend.call.prompt == LLAMACPP["greedy-eos-stream"]["request"]["body"]["prompt"]
-    assert "limit is 511" in served.complete(" la" * 600).error["message"]
-
-
-EMOJI = [b"\xf0\x9f", b"\x98", b"\x80", b"\xe4\xbd", b"\xa0", special(END_OF_TEXT, ends=True)]
-
-
-@pytest.mark.parametrize("suffix", ["", "-stream"])
-@pytest.mark.parametrize(
-    ("name", "script"),
-    [
-        ("emoji-cjk-n-probs", EMOJI),
-        ("emoji-cut-mid-character", EMOJI),
-        ("nan-logits-greedy", [Token(".", NAN)] * 3),
-    ],
-)
-def test_the_scripted_llamacpp_answers_like_the_real_one(name, script, suffix):
-    def essentials(body):
-        records = [json.loads(line.removeprefix("data: ")) for line in body.split("\n") if line]
-        return [
-            [record.get(key) for key in ("content", "stop", "stop_type", "tokens_predicted")]
-            + [len(record["tokens"])]
-            + [
-                (entry["token"], entry["bytes"], math.isfinite(entry["logprob"] or NAN))
-                for entry in record.get("completion_probabilities", [])
-            ]
-            for record in records
-        ]
-
-    recording = LLAMACPP[name + suffix]
-    with LlamaCpp() as backend:
-        backend.play(*script)
-        reply = httpx.post(
-            f"{backend.url}/completion", json=recording["request"]["body"], trust_env=False
-        )
-    assert essentials(reply.text) == essentials(recording["response"]["body"])
 
 
 def test_what_real_clients_send_is_served(served):

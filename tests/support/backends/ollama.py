@@ -1,8 +1,10 @@
-"""Ollama 0.24's /api/generate. It leaves out stops, which the gateway must always clear."""
+"""Ollama's /api/generate. It leaves out stops, which the gateway must always clear."""
 
 import json
 import math
 import re
+from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 
 from tests.support.backends.base import Backend, Refusal, utf8_decoder
@@ -19,6 +21,7 @@ _DEFAULTS = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
 }
+_DURATIONS = ("total_duration", "load_duration", "prompt_eval_duration", "eval_duration")
 CRASH = (
     "model runner has unexpectedly stopped, this may be due to resource limitations or an "
     "internal error, check ollama server logs for details"
@@ -27,6 +30,16 @@ CRASH = (
 
 def _error(status, message):
     return Refusal(status, {"error": message})
+
+
+def _overflow(size, context):
+    message = (
+        f"request ({size} tokens) exceeds the available context size ({context} tokens), try "
+        "increasing it"
+    )
+    error = {"code": 400, "message": message, "type": "exceed_context_size_error"}
+    error |= {"n_prompt_tokens": size, "n_ctx": context}
+    return _error(400, json.dumps({"error": error}, separators=(",", ":")))
 
 
 class Ollama(Backend):
@@ -49,13 +62,24 @@ class Ollama(Backend):
         }
     )
 
-    def __init__(self, version="0.24.0", *, names=("tiny:latest",), shown=None, **options):
-        """`context` is what the model was trained with. `shown` overrides fields of /api/show."""
+    def __init__(
+        self, version="0.24.0", *, names=("tiny:latest",), shown=None, controls=(), **options
+    ):
+        """`context` is what the model was trained with. `shown` overrides fields of /api/show.
+
+        `controls` are further control tokens of its vocabulary.
+        """
         super().__init__(**options)
         self.version = version
+        self.on_llama_server = tuple(map(int, version.split("."))) >= (0, 30, 0)
         self.names = names
+        self.controls = controls
         self.shown = shown or {}
         self.digest = "f1c246be" * 8
+
+    def reset(self):
+        super().reset()
+        self.drafts = False  # speculative decoding, from 0.30
 
     def routes(self):
         return {
@@ -68,6 +92,8 @@ class Ollama(Backend):
     async def refuse(self, refusal, exchange, call=None):
         if exchange.streaming:
             await exchange.send_chunk(json.dumps(refusal.body) + "\n", last=True)
+        elif refusal.body == "" and refusal.status == 404:
+            await super().refuse(Refusal(404, "404 page not found"), exchange)
         else:
             await super().refuse(refusal, exchange)
 
@@ -90,6 +116,8 @@ class Ollama(Backend):
         call.prompt = body["prompt"]
         call.prompt_ids = self.model.encode(call.prompt)
         context = min(options.get("num_ctx", 4096), self.context)
+        if self.on_llama_server and len(call.prompt_ids) >= context:
+            raise _overflow(len(call.prompt_ids), context)
         if len(call.prompt_ids) > context:
             if body.get("truncate") is False:
                 raise _error(400, "the input length exceeds the context length")
@@ -108,15 +136,18 @@ class Ollama(Backend):
     async def generate(self, call, tokens, exchange):
         records, last = [], {"response": "", "done": True, "eval_count": 0}
         previous, repeats = "", 0
-        async for record in _pieces(call, tokens, exchange, last):
+        head = {"model": call.body["model"], "created_at": "2026-01-01T00:00:00Z"}
+        last |= head | dict.fromkeys(_DURATIONS, 1)
+        async for record in self._pieces(call, tokens, exchange, last):
             piece = record["response"].strip()
             previous, repeats = piece, repeats + 1 if piece == previous else 0
             if repeats > 30:
-                last = {"done": False}
+                last = head | {"done": False}
                 break
-            records.append(record)
-            if call.stream:
-                await _send_line(exchange, record)
+            if record["response"]:
+                records.append(record)
+                if call.stream:
+                    await _send_line(exchange, head | record)
         if not call.stream:
             whole = last | {"response": "".join(record["response"] for record in records)}
             if entries := [entry for record in records for entry in record.get("logprobs", ())]:
@@ -126,6 +157,30 @@ class Ollama(Backend):
             await _send_line(exchange, last, last=True)
         else:
             await exchange.send_chunk("", last=True)
+
+    async def _pieces(self, call, tokens, exchange, last):
+        """A record for each run of tokens that ends on a whole character. Fills in `last`."""
+        decoder, text, run = utf8_decoder(), "", []
+        last |= {"done_reason": "length", "prompt_eval_count": len(call.prompt_ids)}
+        async for token in tokens:
+            last["eval_count"] += 1
+            if token.ends:
+                last["done_reason"] = "stop"
+                return
+            dropped = token.special and self.on_llama_server
+            text += decoder.decode(b"" if dropped else token.utf8)
+            if call.body.get("logprobs") and not self.on_llama_server:
+                run.append(_scored(token, call, partial(_entry, exchange=exchange)))
+            full = last["eval_count"] == call.max_tokens
+            if not decoder.getstate()[0] or (full and text and not self.on_llama_server):
+                drafted = self.drafts and last["eval_count"] > 1
+                if call.body.get("logprobs") and self.on_llama_server and not drafted:
+                    whole = replace(token, piece=text, top=token.top or _ranked(token))
+                    run = [_scored(whole, call, _passed_on)]
+                yield {"response": text, "done": False} | ({"logprobs": run} if run else {})
+                text, run = "", []
+            if full:
+                return
 
     def _check_model(self, body):
         if not {body["model"], body["model"] + ":latest"} & set(self.names):
@@ -140,8 +195,8 @@ class Ollama(Backend):
 
     def _show(self, body):
         self._check_model(body)
-        tokens = [piece.decode("latin-1") for piece in VOCABULARY]
-        kinds = [3 if token in SPECIAL_TOKENS else 1 for token in tokens]
+        tokens = [piece.decode("latin-1") for piece in VOCABULARY] + [*self.controls]
+        kinds = [3 if token in (*SPECIAL_TOKENS, *self.controls) else 1 for token in tokens]
         tokenizer = {
             "add_bos_token": self.model.adds_bos,
             "bos_token_id": tokens.index(BOS),
@@ -156,25 +211,21 @@ class Ollama(Backend):
         return shown | {"model_info": info} | self.shown
 
 
-async def _pieces(call, tokens, exchange, last):
-    """A record for each run of tokens that ends on a whole character. Fills in `last`."""
-    decoder, text, entries = utf8_decoder(), "", []
-    last |= {"done_reason": "length", "prompt_eval_count": len(call.prompt_ids)}
-    async for token in tokens:
-        last["eval_count"] += 1
-        if token.ends:
-            last["done_reason"] = "stop"
-            return
-        text += decoder.decode(token.utf8)
-        if call.body.get("logprobs"):
-            top = [_entry(one, exchange) for one in token.alternatives(call.body["top_logprobs"])]
-            entries.append(_entry(token, exchange) | ({"top_logprobs": top} if top else {}))
-        full = last["eval_count"] == call.max_tokens
-        if text and (full or not decoder.getstate()[0]):
-            yield {"response": text, "done": False} | ({"logprobs": entries} if entries else {})
-            text, entries = "", []
-        if full:
-            return
+def _scored(token, call, describe):
+    top = [describe(one) for one in token.alternatives(call.body.get("top_logprobs", 0))]
+    return describe(token) | ({"top_logprobs": top} if top else {})
+
+
+def _ranked(token):
+    return tuple(token.alternatives(20))
+
+
+def _passed_on(token):
+    """llama.cpp writes NaN as null, which Go reads as 0."""
+    logprob = 0 if math.isnan(token.logprob) else max(token.logprob, -3.4028234663852886e38)
+    text = "" if token.special else token.utf8.decode(errors="replace")
+    spelled = {"bytes": list(text.encode())} if text else {}
+    return {"token": text, "logprob": logprob} | spelled
 
 
 def _entry(token, exchange):
