@@ -13,13 +13,13 @@ from tests.live import probe_model
 from tests.live.probe_model import BOS, EOS, IDS, PIECES, UNKNOWN, WIDTH
 
 
-def write(path, respelled=None, controls=(), template=probe_model.TEMPLATE):
-    """`respelled` gives some pieces another text, and `controls` makes control tokens of them."""
+def write(path, respelled=None, controls=()):
+    """`respelled` gives some pieces another text, and `controls` are further control tokens."""
     pieces = [(respelled or {}).get(piece, piece) for piece in PIECES]
     writer = gguf.GGUFWriter(path, "llama")
     _add_shape(writer)
     _add_vocabulary(writer, pieces, {BOS, EOS, *controls})
-    writer.add_chat_template(template)
+    writer.add_chat_template(probe_model.TEMPLATE)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
     for name, tensor in probe_model.weights().items():
         writer.add_tensor(names.get_name(name, (".weight",)), tensor.astype(np.float32))

@@ -26,6 +26,7 @@ from tests.real.test_llamacpp import (
     gateway_with,
     regex,
 )
+from tests.real.test_llamacpp_setups import CALLER_TEMPLATE, assert_calls, caller
 from tests.support.programs import program
 from tests.support.waiting import eventually
 
@@ -34,7 +35,7 @@ CONTEXT = 1024
 
 @pytest.fixture(scope="module")
 def ollama_url(gguf_path, tmp_path_factory):
-    """Serves the model as `smol`, and a copy whose weights are NaN as `nan`."""
+    """Serves the model as `smol`, a copy whose weights are NaN as `nan`, and `caller`."""
     ollama, home = program("ollama"), tmp_path_factory.mktemp("ollama")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -50,7 +51,8 @@ def ollama_url(gguf_path, tmp_path_factory):
         server = subprocess.Popen([ollama, "serve"], start_new_session=True, **options)
         try:
             eventually(answers, "Ollama's start", 120)
-            for name, path in {"smol": gguf_path, "nan": _with_nan(gguf_path, home)}.items():
+            files = {"smol": gguf_path, "nan": _with_nan(gguf_path, home), "caller": caller(home)}
+            for name, path in files.items():
                 (home / "Modelfile").write_text(f"FROM {path}\nPARAMETER num_thread 1\n")
                 subprocess.run([ollama, "create", name], cwd=home, check=True, **options)
             yield url
@@ -223,3 +225,8 @@ def test_nan_weights_are_a_422(ollama_url):
             with pytest.raises(openai.UnprocessableEntityError) as refusal:
                 complete(gateway.openai, COUNT, stream, max_tokens=4)
             assert refusal.value.code == "nan_output"
+
+
+def test_markers_that_are_control_tokens_still_make_a_call(ollama_url):
+    with gateway_for(ollama_url, "caller", "--chat-template", CALLER_TEMPLATE) as gateway:
+        assert_calls(gateway)
