@@ -26,7 +26,6 @@ from gateway.dialects.base import (
     choose_model,
     last_part,
     logprob,
-    model_cards,
     status_error,
 )
 from gateway.grammar import fields
@@ -57,10 +56,10 @@ class LlamaCpp(Dialect):
 
     @classmethod
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
+        samplers = {"top_p", "top_k", "min_p", "typical_p"}
         penalties = {"repetition_penalty", "frequency_penalty", "presence_penalty"}
         return Capabilities(
-            hints=frozenset({"top_p", "top_k", "min_p", "typical_p", "seed", *penalties})
-            | {"ignore_eos"},
+            hints=frozenset({*samplers, *penalties, "seed", "ignore_eos"}),
             token_ids=True,
             tokenizes_plainly=True,
             stops=0,  # its own matching loses held text at the token limit, and garbles logprobs
@@ -79,9 +78,8 @@ class LlamaCpp(Dialect):
         cards = await _cards(fetch)
         routed, known = None, wanted.known
         if props.get("role") == "router":
-            routed = choose_model(
-                list(cards), wanted, next(iter(cards)) if len(cards) == 1 else None
-            )
+            names = list(cards)
+            routed = choose_model(names, wanted, names[0] if len(names) == 1 else None)
             if cards[routed]["status"]["value"] != "loaded":
                 # Asking about it loads it. Checks must not bring back what the router unloaded.
                 if known and known.extra["routed"] == routed and props["models_autoload"]:
@@ -177,7 +175,8 @@ class LlamaCpp(Dialect):
 
 
 async def _cards(fetch: Fetch) -> dict[str, Json]:
-    return model_cards(await fetch("/v1/models", None), "llamacpp")
+    listing = await fetch("/v1/models", None) or {}
+    return {card.get("id"): card for card in listing.get("data") or ()}
 
 
 def _query(routed: str | None) -> str:
@@ -205,7 +204,7 @@ def _described(props: Json, meta: Json, routed: str | None) -> Facts:
         name = last_part(name).removesuffix(".gguf")
     defaults = props["default_generation_settings"]
     params = defaults.get("params") or {}
-    switched_off = {name: off for name, off in _OFF.items() if params.get(name, off) != off}
+    switched_off = {key: off for key, off in _OFF.items() if params.get(key, off) != off}
     return Facts(
         model_id=name,
         version=str(props.get("build_info", "unknown")),

@@ -92,7 +92,7 @@ class Ollama(Dialect):
             return None
         version = "unknown" if about["version"] == "0.0.0" else about["version"]  # from source
         if parse_version(version) < _FIRST_WITH_LOGPROBS:
-            message = f"Ollama {version} cannot reveal NaN. Upgrade it to 0.12.11 or later."
+            message = f"Ollama {version} gives no logprobs. Upgrade it to 0.12.11 or later."
             raise BackendFault("backend_unavailable", message)
         local = {_short(m["name"]): m for m in tags["models"] or () if not m.get("remote_host")}
         named = replace(wanted, model=_short(wanted.model or ""), name=_short(wanted.name or ""))
