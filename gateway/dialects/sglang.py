@@ -1,4 +1,4 @@
-"""SGLang 1.0, through its native /generate."""
+"""SGLang, with either front end, through its native /generate."""
 
 import random
 import re
@@ -6,10 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from gateway.core.errors import GatewayError, backend_error, invalid, nan_output, prompt_too_long
+from gateway.core.errors import (
+    GatewayError,
+    backend_error,
+    invalid,
+    nan_output,
+    prompt_too_long,
+    unsupported,
+)
 from gateway.core.events import LOGPROB_FLOOR, Cause, Step, Token
 from gateway.core.request import Call, Format, Json
-from gateway.dialects.alignment import BROKEN, align
+from gateway.dialects.alignment import Aligner, align
 from gateway.dialects.base import (
     Capabilities,
     Decoder,
@@ -21,29 +28,46 @@ from gateway.dialects.base import (
     last_part,
     logprob,
     model_cards,
+    parse_version,
     status_error,
 )
 from gateway.grammar import fields
 
-_OVER_INPUT = re.compile(r"\((\d+) tokens\) exceeds the maximum allowed length \((\d+)")
-_OVER_TOTAL = re.compile(r"context length is (\d+) .*?(\d+) tokens from the input .*?(\d+) tokens")
-_MOST_HELD = 32  # tokens, so that a long run of split characters still streams
+_OVER_INPUT = re.compile(
+    r"\((\d+) tokens\) (?:exceeds the maximum allowed|is longer than the model's context) "
+    r"length \((\d+)"
+)
+_OVER_TOTAL = re.compile(
+    r"context length (?:is|of) (\d+) .*?(\d+) tokens from the input .*?(\d+) tokens"
+)
+_NO_LOGPROBS = (
+    "The backend's speculative decoding gives no logprobs. Start the gateway with nan_check: "
+    "false and with the model's tokenizer, and ask for no logprobs."
+)
+_EVERY_TOKEN = 2**30  # the `top_k` that it takes to mean no limit
 
 # What the dialect needs of /server_info, which has to wait for the scheduler.
 _SETTINGS = (
     *("version", "dtype", "revision", "max_req_len", "max_req_input_len"),
-    *("speculative_algorithm", "enable_deterministic_inference"),
+    *("speculative_algorithm", "enable_deterministic_inference", "grammar_backend"),
+    *("incremental_streaming_output", "allow_auto_truncate"),
 )
+
+# The first version that honours each value. Older ones accept most of them, to no effect.
+_SINCE = {"repetition_penalty": (0, 5, 10), "cache_salt": (0, 5, 11), "seed": (1, 0)}
 
 
 class SGLang(Dialect):
     name = "sglang"
+    oldest_checked = "0.4.10"
 
     @classmethod
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
-        penalties = {"repetition_penalty", "frequency_penalty", "presence_penalty"}
+        hints = {"top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty"}
+        hints |= {"ignore_eos", "min_tokens"}
+        hints |= {name for name, since in _SINCE.items() if version >= since}
         return Capabilities(
-            hints=frozenset({"top_p", "top_k", "min_p", "seed", *penalties}),
+            hints=frozenset(hints),
             token_ids=True,
             checks_ids=False,
             stops=32,
@@ -59,22 +83,23 @@ class SGLang(Dialect):
 
     @classmethod
     async def detect(cls, fetch: Fetch, wanted: Wanted) -> Self | None:
-        info = await fetch("/model_info", None)  # /health would generate, and take a second
-        if not (isinstance(info, dict) and "model_path" in info):
+        prefix, info = await _model_info(fetch, wanted.known)
+        if info is None:
             return None
         path = info["model_path"]
-        base = info.get("served_model_name") or path
         cards = model_cards(await fetch("/v1/models", None), "sglang")
+        base = info.get("served_model_name") or next(iter(cards), path)
         cards.setdefault(base, {})
         name = choose_model(list(cards), wanted, base)
         if wanted.known:
             server = wanted.known.extra["server"]
         else:
-            everything = await fetch("/server_info", None) or {}
+            everything = await fetch(f"{prefix}server_info", None) or {}
             server = {setting: everything.get(setting) for setting in _SETTINGS}
         # Weights can be replaced while it runs.
         weights = (last_part(path), server["revision"], info.get("weight_version"))
         limits = (cards[base].get("max_model_len"), server["max_req_len"])  # memory may be short
+        adapter = name if cards[name].get("parent") else None
         facts = Facts(
             model_id=name,
             version=server["version"] or "unknown",
@@ -84,25 +109,72 @@ class SGLang(Dialect):
             repository_revision=server["revision"],
             context=min(filter(None, limits), default=None),
             max_input=server["max_req_input_len"],
-            extra={"server": server, "adapter": name if cards[name].get("parent") else None},
+            extra={"server": server, "prefix": prefix, "adapter": adapter},
         )
         return cls(facts)
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
-        self._deterministic = facts.extra["server"]["enable_deterministic_inference"]
-        if facts.extra["server"]["speculative_algorithm"] and not self._deterministic:
+        self._server = facts.extra["server"]
+        self._version = parse_version(facts.version)
+        self._deterministic = self._server["enable_deterministic_inference"]
+        if self._deterministic:
+            self.can = replace(self.can, hints=self.can.hints | {"seed"})
+        elif self._server["speculative_algorithm"]:
             self.can = replace(self.can, hints=self.can.hints - {"seed"})
+        # Before, its text is always the whole answer so far, and its ids may be absent or not.
+        self._ids_follow_text = self._version >= (0, 5, 10)
+
+    def advice(self) -> list[str]:
+        server, lines = self._server, []
+        if server["incremental_streaming_output"] is False:
+            lines.append(
+                "Start SGLang with --incremental-streaming-output, or each streamed event "
+                "repeats the whole answer so far."
+            )
+        if server["allow_auto_truncate"]:
+            lines.append(
+                "Start SGLang without --allow-auto-truncate, or it spends time on cut prompts "
+                "whose answers the gateway has to refuse."
+            )
+        uno = server["speculative_algorithm"] == "UNO"  # which cannot be deterministic
+        if "seed" not in self.can.hints and self._version >= (0, 5, 3) and not uno:
+            lines.append("Start SGLang with --enable-deterministic-inference, or it ignores seed.")
+        if uno:
+            lines.append("Set nan_check: false, as SGLang's UNO speculation refuses logprobs.")
+        return lines
+
+    def _needs_logprobs(self, call: Call) -> bool:
+        """Without them, only ids and the vocabulary can tell which tokens were written."""
+        return call.logprobs or call.prefill or not (call.vocabulary and self._ids_follow_text)
 
     def encode(self, call: Call) -> tuple[str, Json]:
-        sampling, prompt = call.sampling, call.prompt
+        prompt, salt = call.prompt, call.sampling.cache_salt
+        body: Json = {"input_ids": prompt.ids} if prompt.ids else {"text": prompt.text}
+        body["sampling_params"] = self._parameters(call) | (call.constraint or {})
+        body["stream"] = call.stream
+        if self._needs_logprobs(call):
+            body |= {
+                "return_logprob": True,
+                "return_text_in_logprobs": True,
+                "top_logprobs_num": call.top_logprobs,
+                "logprob_start_len": 0 if call.prefill else -1,
+            }
+        if salt and "cache_salt" in self.can.hints:
+            body["cache_salt" if self._version >= (0, 5, 23) else "extra_key"] = salt
+        if adapter := call.adapter or self.facts.extra["adapter"]:
+            body["lora_path"] = adapter
+        return "/generate", body
+
+    def _parameters(self, call: Call) -> Json:
+        sampling = call.sampling
         # Null fills the context less what the server reserves, which a number may not touch.
-        fills = (prompt.tokens or 0) + (call.max_tokens or 0) == self.facts.context
+        fills = (call.prompt.tokens or 0) + (call.max_tokens or 0) == self.facts.context
         parameters: Json = {
             "max_new_tokens": None if fills else call.max_tokens,
             # What is left out comes from the server's --preferred-sampling-params.
             "temperature": 0 if sampling.greedy else sampling.temperature,
-            "top_k": min(sampling.top_k, 2**30) or -1,
+            "top_k": min(sampling.top_k, _EVERY_TOKEN - 1) or -1,
             "top_p": max(sampling.top_p, 1e-7),
             "min_p": sampling.min_p,
             "repetition_penalty": sampling.repetition_penalty,
@@ -113,30 +185,27 @@ class SGLang(Dialect):
             "no_stop_trim": True,
             "skip_special_tokens": True,  # their absence from the text is what flags them
         }
-        if sampling.seed is not None:
+        if sampling.seed is not None and "seed" in self.can.hints:
             parameters["sampling_seed"] = sampling.seed % 2**63
+            # One limit in a batch makes every row use another sampler, which draws other tokens
+            # from the same seed. A limit that excludes nothing always chooses that one.
+            if not sampling.top_k:
+                parameters["top_k"] = _EVERY_TOKEN - 1
         elif self._deterministic:  # it would use 42, and every choice would be the same
             parameters["sampling_seed"] = random.getrandbits(63)
         if sampling.logit_bias:
             parameters["logit_bias"] = {str(id): bias for id, bias in sampling.logit_bias.items()}
-        body: Json = {"input_ids": prompt.ids} if prompt.ids else {"text": prompt.text}
-        body |= {
-            "sampling_params": parameters | (call.constraint or {}),
-            "stream": call.stream,
-            "return_logprob": True,  # only logprobs reveal NaN
-            "return_text_in_logprobs": True,
-            "top_logprobs_num": call.top_logprobs,
-            "logprob_start_len": 0 if call.prefill else -1,
-        }
-        if adapter := call.adapter or self.facts.extra["adapter"]:
-            body["lora_path"] = adapter
-        return "/generate", body
+        if sampling.ignore_eos:
+            parameters["ignore_eos"] = True
+        if least := sampling.min_tokens:
+            parameters["min_new_tokens"] = min(least, call.max_tokens or least)
+        return parameters
 
     def constraint(self, format: Format) -> Json:
         return fields.for_sglang(format)
 
     def decoder(self, call: Call) -> Decoder:
-        return _Decoder(call)
+        return _Decoder(call, self._needs_logprobs(call), self._ids_follow_text)
 
     def error(self, status: int, reply: Any) -> GatewayError:
         return _error(status, reply)
@@ -150,6 +219,17 @@ class SGLang(Dialect):
         return str(reply["text"]) if reply else None
 
 
+async def _model_info(fetch: Fetch, known: Facts | None) -> tuple[str, Json | None]:
+    """How its routes' names start, and what this one says. /health would generate a token."""
+    prefixes = ["/", "/get_"]  # the second before 0.5.6
+    prefixes.sort(key=lambda prefix: not (known and known.extra["prefix"] == prefix))
+    for prefix in prefixes:
+        info = await fetch(f"{prefix}model_info", None)
+        if isinstance(info, dict) and "model_path" in info:
+            return prefix, info
+    return "/", None
+
+
 def _error(status: int, reply: Any) -> GatewayError:
     """The message is `error`, or `message` inside it or in its place."""
     error = reply.get("error", reply) if isinstance(reply, dict) else reply
@@ -159,6 +239,8 @@ def _error(status: int, reply: Any) -> GatewayError:
             return prompt_too_long(found[1], found[2])
         if found := _OVER_TOTAL.search(message):
             return prompt_too_long(found[2], found[1], found[3])
+        if "does not support returned logprobs" in message:
+            return unsupported("logprobs", _NO_LOGPROBS)
         if "LoRA adapter" in message:
             return invalid("adapter_id", "The backend has no such adapter. Load it there first.")
     return status_error(status, message)
@@ -167,12 +249,13 @@ def _error(status: int, reply: Any) -> GatewayError:
 class _Decoder(Decoder):
     """A server's flag decides whether a record has the whole answer so far, or only what is new."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, has_logprobs: bool, ids_follow_text: bool) -> None:
         super().__init__(call)
+        self._has_logprobs = has_logprobs
+        self._ids_follow_text = ids_follow_text
+        self._aligner = Aligner(call, has_logprobs)
         self._count = 0
         self._characters = 0
-        self._held: list[Token] = []
-        self._held_text = ""
 
     def event(self, event: Any) -> Step:
         if "error" in event:  # a stream answers 200 even to a request that it refuses
@@ -184,30 +267,30 @@ class _Decoder(Decoder):
             raise prompt_too_long(self.call.prompt.tokens or 0, seen)
         total, text = meta["completion_tokens"], event["text"]
         # The text cannot tell: "ha" and then "ha" would look the same in both modes.
-        if len(meta["output_token_logprobs"]) >= total:
-            new, text = slice(self._count, total), text[self._characters :]
+        if not self._ids_follow_text or len(event["output_ids"]) >= total:
+            text = text[self._characters :]
+        if self._has_logprobs:
+            tokens = _tokens(meta, "output", self._new(meta["output_token_logprobs"], total))
         else:
-            new = slice(total - self._count)
-        tokens = _tokens(meta, "output", new)
+            ids = event["output_ids"]
+            tokens = [Token("", id) for id in ids[self._new(ids, total)]]
         self._count += len(tokens)
         self._characters += len(text)
         if self._count != total:
             raise backend_error("left tokens out of its reply")
-        return Step(self._release(tokens, text, cause), cause, seen)
+        tokens = self._aligner.feed(tokens, text, cause)
+        return Step(tokens, cause, seen, cached_tokens=meta.get("cached_tokens"))
 
-    def _release(self, tokens: list[Token], text: str, cause: Cause | None) -> list[Token]:
-        """A record that ends inside a character lacks some text of its other tokens too."""
-        tokens, text = self._held + tokens, self._held_text + text
-        if not cause and 1 < len(tokens) < _MOST_HELD and tokens[-1].text.endswith(BROKEN):
-            self._held, self._held_text = tokens, text
-            return []
-        self._held, self._held_text = [], ""
-        return align(tokens, text.rstrip(BROKEN) if cause else text)
+    def _new(self, entries: list[Any], total: int) -> slice:
+        """Each list is judged alone: 0.5.10 repeats the logprobs while it sends only new text."""
+        return slice(self._count, total) if len(entries) >= total else slice(total - self._count)
 
     def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:
         step = self.event(reply)
         if self.call.prefill and reply["meta_info"].get("input_token_logprobs"):
             prefill = _tokens(reply["meta_info"], "input", slice(None))
+            for token, id in zip(prefill, self.call.prompt.ids or (), strict=False):
+                token.id = token.id or id  # it writes 0 for the vocabulary's last token
             text = self.call.prompt.text
             step.prefill = align(prefill, text) if text else prefill
         return step

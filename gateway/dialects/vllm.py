@@ -1,4 +1,4 @@
-"""vLLM 0.35. Its /v1/completions applies no template, so it serves as a raw route."""
+"""vLLM, with either front end. Its /v1/completions applies no template, so it is a raw route."""
 
 import re
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ from gateway.core.errors import (
     prompt_too_long,
     unsupported,
 )
-from gateway.core.events import Cause, Step, Token
+from gateway.core.events import LOGPROB_FLOOR, Cause, Step, Token
 from gateway.core.request import Call, Format, Json
-from gateway.dialects.alignment import BROKEN, align
+from gateway.dialects.alignment import BROKEN, Aligner
 from gateway.dialects.base import (
     Capabilities,
     Decoder,
@@ -27,6 +27,7 @@ from gateway.dialects.base import (
     logprob,
     looping,
     model_cards,
+    parse_version,
     status_error,
 )
 from gateway.grammar import fields
@@ -34,16 +35,19 @@ from gateway.grammar import fields
 _OVER_CONTEXT = re.compile(r"maximum context length is (\d+) tokens.*?(\d+) input tokens", re.S)
 _FILLS_CONTEXT = re.compile(r"prompt \(length (\d+)\).*?maximum model length of (\d+)")
 _OVER_LOGPROBS = re.compile(r"logprobs of \d+, which is greater than max allowed: (\d+)")
+_RUST = "vllm-frontend-rs"  # the `owned_by` of the Rust front end
 
 
 class Vllm(Dialect):
     name = "vllm"
+    oldest_checked = "0.8.5"
 
     @classmethod
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
         penalties = {"repetition_penalty", "frequency_penalty", "presence_penalty"}
+        hints = {"top_p", "top_k", "min_p", "seed", "ignore_eos", "min_tokens", *penalties}
         return Capabilities(
-            hints=frozenset({"top_p", "top_k", "min_p", "seed", *penalties}),
+            hints=frozenset(hints | ({"cache_salt"} if version >= (0, 10, 2) else set())),
             token_ids=True,
             stops=4,
             stop_ids=True,
@@ -58,7 +62,8 @@ class Vllm(Dialect):
 
     @classmethod
     async def detect(cls, fetch: Fetch, wanted: Wanted) -> Self | None:
-        cards = model_cards(await fetch("/v1/models", None), "vllm")
+        listing = await fetch("/v1/models", None)
+        cards = model_cards(listing, "vllm") or model_cards(listing, _RUST)
         if not cards:
             return None
         await fetch("/health", None)  # the list is still served when the engine has died
@@ -76,20 +81,30 @@ class Vllm(Dialect):
             revision="+".join(map(last_part, weights)),  # a served name can outlive its weights
             repository=root,
             context=base["max_model_len"],
+            extra={"rust": base["owned_by"] == _RUST},
         )
         return cls(facts)
 
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._gives_ids = parse_version(facts.version) >= (0, 10, 2)
+
+    def _needs_logprobs(self, call: Call) -> bool:
+        """Without them, only ids and the vocabulary can tell which tokens were written."""
+        return call.logprobs or call.vocabulary is None or not self._gives_ids
+
     def encode(self, call: Call) -> tuple[str, Json]:
         sampling = call.sampling
+        limit = call.max_tokens or self.facts.context
         body: Json = {
             "model": call.adapter or self.facts.model_id,
             "prompt": call.prompt.ids or call.prompt.text,
             "add_special_tokens": call.prompt.ids is None,  # text was counted with them
             "stream": call.stream,
-            "max_tokens": call.max_tokens or self.facts.context,  # null would mean 16
+            "max_tokens": limit,  # null would mean 16
             # What is left out comes from the model's generation_config.json.
             "temperature": 0 if sampling.greedy else sampling.temperature,
-            "top_k": min(sampling.top_k, 2**31 - 1),
+            "top_k": min(sampling.top_k, 2**31 - 1) or -1,  # 0 is refused before 0.9
             "top_p": max(sampling.top_p, 1e-7),
             "min_p": sampling.min_p,
             "repetition_penalty": sampling.repetition_penalty,
@@ -99,10 +114,19 @@ class Vllm(Dialect):
             "stop_token_ids": call.stop_ids,
             "include_stop_str_in_output": True,  # else the text lags behind the tokens
             "skip_special_tokens": True,  # their absence from the text is what flags them
-            "logprobs": call.top_logprobs,  # only logprobs reveal NaN
             "return_token_ids": True,
             "return_tokens_as_token_ids": False,
         }
+        if self._needs_logprobs(call):
+            body["logprobs"] = call.top_logprobs
+        if call.stream:
+            body["stream_options"] = {"include_usage": True}
+        if sampling.ignore_eos:
+            body["ignore_eos"] = True
+        if sampling.min_tokens:
+            body["min_tokens"] = min(sampling.min_tokens, limit or sampling.min_tokens)
+        if sampling.cache_salt and "cache_salt" in self.can.hints:
+            body["cache_salt"] = sampling.cache_salt
         if sampling.seed is not None:
             body["seed"] = sampling.seed % 2**63  # -1 would mean none
         if sampling.logit_bias:
@@ -115,7 +139,7 @@ class Vllm(Dialect):
         return fields.for_vllm(format)
 
     def decoder(self, call: Call) -> Decoder:
-        return _Decoder(call)
+        return _Decoder(call, self._needs_logprobs(call), self.facts.extra["rust"])
 
     def error(self, status: int, reply: Any) -> GatewayError:
         message = _message(reply)
@@ -141,9 +165,12 @@ def _error(status: int, message: str) -> GatewayError:
     if message.startswith("Out of range float values"):  # its own reply could not be encoded
         return nan_output()
     if found := _OVER_CONTEXT.search(message):
-        return prompt_too_long(found[2], found[1])
+        return prompt_too_long(found[2], int(found[1]) - (found[1] == found[2]))
     if found := _FILLS_CONTEXT.search(message):
         return prompt_too_long(found[1], int(found[2]) - 1)
+    if message.startswith("max_tokens must be at least 1"):  # it lowered ours to the room left
+        full = "The prompt is too long: it leaves no room for an answer. Shorten it."
+        return GatewayError("context_length_exceeded", full)
     if found := _OVER_LOGPROBS.search(message):
         return unsupported(
             "top_logprobs",
@@ -154,23 +181,61 @@ def _error(status: int, message: str) -> GatewayError:
 
 
 class _Decoder(Decoder):
+    """A stream's usage comes after its end, so the last tokens wait for it."""
+
+    def __init__(self, call: Call, has_logprobs: bool, rust: bool) -> None:
+        super().__init__(call)
+        self._has_logprobs = has_logprobs
+        self._rust = rust
+        self._aligner = Aligner(call, has_logprobs)
+        self._may_echo = call.prompt.text.endswith(BROKEN)
+        self._held: list[Token] = []
+        self._cause: Cause | None = None
+
     def event(self, event: Any) -> Step:
         if "error" in event:
             raise _error(event["error"]["code"], _message(event))
-        if not event["choices"]:  # a server can be set to send usage unasked
-            return Step([])
+        if not event["choices"]:
+            return self._last_step(event["usage"]) if self._cause else Step([])
         choice = event["choices"][0]
-        cause = _cause(choice)
-        text = choice["text"].rstrip(BROKEN) if cause else choice["text"]
-        tokens = align(self._tokens(choice), text)
-        if cause == "eos" and tokens:
-            tokens[-1].special = True
-        return Step(tokens, cause, len(choice.get("prompt_token_ids") or ()) or None)
+        self._read(choice)
+        prompt_tokens = len(choice.get("prompt_token_ids") or ()) or None
+        if self._cause or (self._rust and self._may_have_ended(choice["text"])):
+            return Step([], None, prompt_tokens)
+        tokens, self._held = self._held, []
+        return Step(tokens, None, prompt_tokens)
+
+    def _read(self, choice: Json) -> None:
+        self._cause = _cause(choice)
+        text = self._without_prompt(choice["text"]) if self._may_echo else choice["text"]
+        self._held += self._aligner.feed(self._tokens(choice), text, self._cause)
+        if self._cause == "eos" and self._held:
+            self._held[-1].special = True
+
+    def _without_prompt(self, text: str) -> str:
+        """A prompt that ends in U+FFFD is repeated, less its special tokens, in the first text."""
+        self._may_echo = not text
+        count = self.call.prompt.text.count(BROKEN)
+        return text.split(BROKEN, count)[-1] if text.count(BROKEN) >= count else text
+
+    def _may_have_ended(self, text: str) -> bool:
+        """The Rust front end gives the finish reason a record of its own, after the last token."""
+        if not self._held:
+            return False
+        stops = self.call.stops if text else ()
+        at_a_stop = any(text.endswith(stop) or stop.endswith(text) for stop in stops)
+        return at_a_stop or self._held[-1].special
+
+    def _last_step(self, usage: Json) -> Step:
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        return Step(self._held, self._cause, usage["prompt_tokens"], cached_tokens=cached)
 
     def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:
-        step = self.event(reply)
-        step.prompt_tokens = reply["usage"]["prompt_tokens"]
+        if "error" in reply:
+            raise _error(reply["error"]["code"], _message(reply))
         choice = reply["choices"][0]
+        self._read(choice)
+        step = self._last_step(reply["usage"])
         if rows := choice.get("prompt_logprobs"):
             ids = choice.get("prompt_token_ids") or self.call.prompt.ids or [None]
             others = [_scored(row) for row in rows[1:]]
@@ -179,10 +244,17 @@ class _Decoder(Decoder):
         return step
 
     def _tokens(self, choice: Json) -> list[Token]:
+        if not self._has_logprobs:
+            return [Token("", id) for id in choice["token_ids"]]
+        if choice.get("token_ids") == []:  # the Rust front end's first and last records
+            return []
         lists = choice["logprobs"]
         ids = choice.get("token_ids") or [None] * len(lists["tokens"])
         rows = zip(lists["tokens"], ids, lists["token_logprobs"], strict=True)
         tokens = [Token(text, id, logprob(score)) for text, id, score in rows]
+        if self._rust:  # it writes NaN as the floor, where no token that was chosen can be
+            for token in tokens:
+                token.logprob = None if token.logprob == LOGPROB_FLOOR else token.logprob
         if self.call.top_logprobs:
             for token, top in zip(tokens, lists["top_logprobs"], strict=True):
                 token.top = _ranked([Token(text, None, logprob(top[text])) for text in top])
@@ -205,8 +277,13 @@ def _cause(choice: Json) -> Cause | None:
 
 def _scored(row: Json) -> Token:
     """A prompt position lists its own token first, then the likeliest ones."""
-    listed = [(one["decoded_token"], int(id), logprob(one["logprob"])) for id, one in row.items()]
+    listed = [(one["decoded_token"], int(id), _ranked_logprob(one)) for id, one in row.items()]
     return Token(*listed[0], top=_ranked([Token(*one) for one in listed]))
+
+
+def _ranked_logprob(entry: Json) -> float | None:
+    """The Rust front end writes NaN as the floor. Only NaN has no rank, as it equals nothing."""
+    return None if entry.get("rank") == 0 else logprob(entry["logprob"])
 
 
 def _first_piece(prompt: str, others: list[Token]) -> str:

@@ -114,14 +114,14 @@ def test_a_lower_limit_on_alternatives_says_what_to_change(fleet, monkeypatch):
     assert answer.status == 400 and "--max-logprobs" in answer.error["message"]
 
 
-@pytest.mark.parametrize("size", [50, 60])
-def test_an_overflow_that_only_the_backend_sees(fleet, monkeypatch, size):
+@pytest.mark.parametrize(("size", "words"), [(50, "no room"), (60, "60 tokens")])
+def test_an_overflow_that_only_the_backend_sees(fleet, monkeypatch, size, words):
     served = fleet["plain"]
     listed = served.backend._models(None)
     monkeypatch.setattr(served.backend, "_models", lambda body: listed)
     monkeypatch.setattr(served.backend, "context", 50)
     answer = served.complete(" la" * size)
-    assert answer.failure == (400, "context_length_exceeded") and answer.blames(f"{size} tokens")
+    assert answer.failure == (400, "context_length_exceeded") and answer.blames(words)
 
 
 def test_a_version_that_would_ignore_a_format_is_not_sent_one(fleet):
