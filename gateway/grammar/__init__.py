@@ -1,24 +1,24 @@
 """Response formats: the gateway's own check, and the constraint in each backend's terms.
 
-`compile_check` does all the work and raises every refusal, so call it first and off the event
-loop. The other functions then read its memoised result, which callers must not change.
+Each function may be slow, so call it off the event loop. Results are remembered, and callers must
+not change them. `compile_check` refuses what no backend can use, so call it first. A grammar is
+made only when a backend asks for it, and what is too large for one backend is refused there alone.
 """
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import TypeVar
 
 import jsonschema_rs
 
 from gateway.core.errors import invalid
 from gateway.core.request import Format, Json
-from gateway.grammar import regex, tgi
+from gateway.grammar import gbnf, loosen, regex, tgi
 from gateway.grammar.automaton import Automaton
 from gateway.grammar.check import Check, JsonCheck, RegexCheck, root_types
-from gateway.grammar.loosen import Loosener
-from gateway.grammar.regex import Refusal
+from gateway.grammar.plain import plain_schema
+from gateway.grammar.regex import Node, Refusal
 from gateway.grammar.residual import residual
 from gateway.grammar.schema import build_validator
 
@@ -26,10 +26,11 @@ __all__ = [
     "Check",
     "backend_schema",
     "compile_check",
-    "json_regex",
+    "json_gbnf",
+    "outline",
     "portable_regex",
     "regex_after",
-    "tgi_grammar",
+    "tgi_regex",
     "to_gbnf",
 ]
 
@@ -37,110 +38,123 @@ MAX_SCHEMA_LENGTH = 256 * 1024
 _AUTOMATON_STEPS = 400_000
 _REMEMBERED = 32
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class _Regex:
-    check: Check
-    portable: str
-    gbnf: str
-
-
-@dataclass(frozen=True, slots=True)
-class _Schema:
-    check: Check
-    loose: Json
-    regex: str
-    tgi_takes: bool
-
 
 def compile_check(format: Format) -> Check:
-    return _schema(format).check if format.regex is None else _regex(format).check
+    with _refusals(format):
+        return _json_check(_text(format)) if format.regex is None else _regex_check(format.regex)
+
+
+def outline(format: Format, arguments: bool = False) -> Json:
+    """The part of a schema that can steer a model. `arguments` says that it is a function's."""
+    with _refusals(format):
+        return _outline(_text(format), arguments)
+
+
+def backend_schema(format: Format, detailed: bool = True) -> Json:
+    """A JSON format for a backend that takes a schema and no grammar."""
+    with _refusals(format):
+        return plain_schema(outline(format), detailed)
 
 
 def to_gbnf(format: Format) -> str:
-    """A regex format as a llama.cpp grammar."""
-    return _regex(format).gbnf
+    """Any format as a llama.cpp grammar."""
+    with _refusals(format):
+        return _json_gbnf(_text(format), True) if format.regex is None else _dfa(format.regex)
+
+
+def json_gbnf(format: Format) -> str:
+    """A JSON format for xgrammar and llguidance."""
+    with _refusals(format):
+        return _json_gbnf(_text(format), False)
 
 
 def portable_regex(format: Format) -> str:
     """A regex format for TGI, vLLM and SGLang."""
-    return _regex(format).portable
+    pattern = format.regex or ""
+    with _refusals(format):
+        tree = _parsed(pattern)
+        return regex.as_written(pattern) or regex.emit(tree)
 
 
-def backend_schema(format: Format) -> Json:
-    """A JSON format for llama.cpp, Ollama, vLLM and SGLang."""
-    return _schema(format).loose
-
-
-def json_regex(format: Format) -> str:
-    """A JSON format as a regex of bounded depth."""
-    return _schema(format).regex
-
-
-def tgi_grammar(format: Format) -> Json:
-    """Any format as TGI's `grammar` parameter."""
-    if format.regex is not None:
-        return {"type": "regex", "value": portable_regex(format)}
-    schema = _schema(format)
-    if schema.tgi_takes:
-        return {"type": "json", "value": schema.loose}
-    return {"type": "regex", "value": schema.regex}
+def tgi_regex(format: Format) -> str:
+    """Any format as a regex for TGI."""
+    with _refusals(format):
+        if format.regex is None:
+            return tgi.shortened(regex.emit(_json_tree(_text(format))))
+        _dfa(format.regex)  # TGI builds this automaton too, while its whole shard waits
+        return portable_regex(format)
 
 
 def regex_after(format: Format, written: str) -> str | None:
-    """A regex for what may follow `written`: empty if nothing may, None if it cannot be stated."""
+    """What `tgi_regex` allows after `written`: empty if nothing, None if that cannot be stated."""
     try:
-        tree = regex.parse(json_regex(format) if format.regex is None else format.regex)
+        tree = _json_tree(_text(format)) if format.regex is None else _parsed(format.regex)
         rest = residual(tree, written)
-        return None if rest is None else regex.emit(rest)
+        return None if rest is None else tgi.shortened(regex.emit(rest))
     except (Refusal, RecursionError):
         return None
 
 
-def _regex(format: Format) -> _Regex:
-    return _compiled(format, "regex", lambda: _compile_regex(format.regex or ""))
-
-
-def _schema(format: Format) -> _Schema:
-    return _compiled(format, "JSON schema", lambda: _compile_schema(json.dumps(format.schema)))
-
-
-def _compiled(format: Format, kind: str, compile: Callable[[], T]) -> T:
+@contextmanager
+def _refusals(format: Format) -> Iterator[None]:
     try:
-        return compile()
+        yield
     except (Refusal, RecursionError) as error:
+        kind = "JSON schema" if format.regex is None else "regex"
         reason = str(error) if isinstance(error, Refusal) else "it nests too deep"
         reason = reason.encode(errors="replace").decode()
         raise invalid(format.param, f"The {kind} cannot be used: {reason}.") from None
 
 
+def _text(format: Format) -> str:
+    return json.dumps(format.schema)
+
+
 @lru_cache(maxsize=_REMEMBERED)
-def _compile_regex(pattern: str) -> _Regex:
+def _parsed(pattern: str) -> Node:
     tree = regex.parse(pattern)
     if tree == regex.EMPTY:
         raise Refusal("it is empty, or matches only empty text")
-    gbnf = Automaton(tree, _AUTOMATON_STEPS).gbnf()
-    plain = regex.emit(tree)
-    return _Regex(RegexCheck(plain), regex.as_written(pattern) or plain, gbnf)
+    return tree
 
 
 @lru_cache(maxsize=_REMEMBERED)
-def _compile_schema(text: str) -> _Schema:
+def _regex_check(pattern: str) -> Check:
+    return RegexCheck(regex.emit(_parsed(pattern)))
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _dfa(pattern: str) -> str:
+    return Automaton(_parsed(pattern), _AUTOMATON_STEPS).gbnf()
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _json_check(text: str) -> Check:
     if len(text) > MAX_SCHEMA_LENGTH:
         raise Refusal(f"it is longer than {MAX_SCHEMA_LENGTH} characters")
     schema = json.loads(text)
     if not isinstance(schema, dict):
         raise Refusal("it must be a JSON object")
     validator, survey = build_validator(schema)
+    return JsonCheck(validator, survey, root_types(_outline(text, False)))
+
+
+@lru_cache(maxsize=2 * _REMEMBERED)
+def _outline(text: str, arguments: bool) -> Json:
     try:
-        loose = Loosener(schema).schema
-        jsonschema_rs.meta.validate(loose)
+        kept = loosen.outline(json.loads(text), arguments)
+        jsonschema_rs.meta.validate(kept)
     except (TypeError, AttributeError, LookupError, ValueError):
         # The validator reads neither other drafts' keywords nor an old draft's beside a $ref.
         raise Refusal("a keyword has a value of the wrong type") from None
-    types = root_types(loose)
-    # TGI's router follows a $ref without a limit, so recursion would overflow its stack.
-    takes = not survey.recursive and tgi.takes(loose)
-    return _Schema(JsonCheck(validator, survey, types), loose, tgi.json_regex(loose, types), takes)
+    return kept
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _json_gbnf(text: str, llamacpp: bool) -> str:
+    return gbnf.json_gbnf(_outline(text, False), llamacpp)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _json_tree(text: str) -> Node:
+    return tgi.json_tree(_outline(text, False))

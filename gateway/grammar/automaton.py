@@ -23,6 +23,10 @@ class Automaton:
         self.ambiguity = 1  # the most places in the pattern that one character can match
         self._moves = [self._leave(state) for state in self._states]  # grows as it is read
 
+    @property
+    def states(self) -> int:
+        return len(self._states)
+
     def gbnf(self) -> str:
         rules = ["root ::= s0"]
         for number, moves in enumerate(self._moves):

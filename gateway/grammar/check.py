@@ -8,12 +8,12 @@ import orjson
 import re2
 
 from gateway.core.request import Json
+from gateway.grammar.merge import kind_of, types_of
 from gateway.grammar.regex import MAX_COUNT, Refusal
 from gateway.grammar.schema import Survey
 
 _MAX_STEPS = 200_000_000  # linear time can still be long, and a check cannot be interrupted
 _BLANKS = " \t\r\n"
-_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _OPENERS = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 _STRING = r'"(?:[^"\\\0-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
 _INTEGER = r"-?(?:0|[1-9][0-9]*+)"
@@ -92,7 +92,7 @@ class JsonCheck(Check):
 
 
 def root_types(schema: Json) -> frozenset[str]:
-    """The types that a loosened schema allows at its root. Integers count as numbers."""
+    """The types that an outline allows at its root. Integers count as numbers."""
     types, pending, seen = set(), [schema], set()
     while pending:
         node = pending.pop()
@@ -100,11 +100,10 @@ def root_types(schema: Json) -> frozenset[str]:
             seen.add(ref)
             pending.append(schema["$defs"][ref.rpartition("/")[2]])
         pending += node.get("anyOf", ())
-        values = [node["const"]] if "const" in node else node.get("enum", ())
-        types |= {_TYPES.get(type(value), "number") for value in values}
-        if "type" in node:
-            types.add(node["type"].replace("integer", "number"))
-    return frozenset(types)
+        types |= set(map(kind_of, node.get("enum", ())))
+        if not node.keys() & {"$ref", "anyOf", "enum"}:
+            types |= set(types_of(node))
+    return frozenset(kind.replace("integer", "number") for kind in types)
 
 
 def _begins_json(text: str) -> bool:

@@ -7,11 +7,6 @@ from gateway import grammar
 from gateway.core.errors import unsupported
 from gateway.core.request import Format, Json
 
-# Builds with llguidance allow endless blanks in JSON, in which a small model gets stuck.
-_FEW_BLANKS = {
-    "x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-}
-
 _LEAST_GRAMMAR_BYTES, _MOST_GRAMMAR_BYTES = 2**15, 2**20  # the room that it makes for one
 _BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})
 
@@ -26,39 +21,43 @@ def for_tgi(format: Format, written: str = "") -> Json | None:
     It is {} if nothing can follow, and None if the rest cannot be stated.
     """
     if not written:
-        return {"grammar": grammar.tgi_grammar(format)}
+        return {"grammar": {"type": "regex", "value": grammar.tgi_regex(format)}}
     rest = grammar.regex_after(format, written)
     if rest is None:
         return None
     return {"grammar": {"type": "regex", "value": rest}} if rest else {}
 
 
-def for_vllm(format: Format) -> Json:
+def for_vllm(format: Format, gbnf: bool = True) -> Json:
+    """Under a schema it allows endless blanks, so one goes only where GBNF cannot: to outlines."""
     if format.regex is not None:
         return {"structured_outputs": {"regex": grammar.portable_regex(format)}}
-    return {"structured_outputs": {"json": grammar.backend_schema(format)}}
+    if gbnf:
+        return {"structured_outputs": {"grammar": grammar.json_gbnf(format)}}
+    return {"structured_outputs": {"json": grammar.backend_schema(format, detailed=False)}}
 
 
-def for_sglang(format: Format) -> Json:
+def for_sglang(format: Format, gbnf: bool = True) -> Json:
     if format.regex is not None:
         return {"regex": grammar.portable_regex(format)}
-    return {"json_schema": json.dumps(grammar.backend_schema(format))}
+    if gbnf:
+        return {"ebnf": grammar.json_gbnf(format)}
+    return {"json_schema": json.dumps(grammar.backend_schema(format, detailed=False))}
 
 
 def for_llamacpp(format: Format) -> Json:
-    if format.regex is not None:  # a `%llguidance` regex would abort builds without it
-        return {"grammar": grammar.to_gbnf(format)}
-    return {"json_schema": grammar.backend_schema(format) | _FEW_BLANKS}
+    """Every build reads GBNF alike. A `%llguidance` grammar would abort those without it."""
+    return {"grammar": grammar.to_gbnf(format)}
 
 
 def for_ollama(format: Format) -> Json:
     """It cuts a grammar at four times its schema's length, and its runner dies of that."""
-    schema = grammar.backend_schema(format)
-    size = _grammar_size(schema)
-    if size > _MOST_GRAMMAR_BYTES:
-        raise unsupported(format.param, "The schema is too large for Ollama. Simplify it.")
-    padding = {"$comment": " " * (size // 4)} if size > _LEAST_GRAMMAR_BYTES else {}
-    return {"format": schema | padding}
+    for detailed in (True, False):
+        schema = grammar.backend_schema(format, detailed)
+        if (size := _grammar_size(schema)) <= _MOST_GRAMMAR_BYTES:
+            padding = {"$comment": " " * (size // 4)} if size > _LEAST_GRAMMAR_BYTES else {}
+            return {"format": schema | padding}
+    raise unsupported(format.param, "The schema is too large for Ollama. Simplify it.")
 
 
 def _grammar_size(node: Any, path: int = 0) -> int:
@@ -68,6 +67,8 @@ def _grammar_size(node: Any, path: int = 0) -> int:
     if not isinstance(node, dict):
         return 16 + 4 * len(str(node).encode())
     size = 2048 * len(node.keys() & _BOUNDS)
+    if node.get("additionalProperties") and isinstance(node.get("properties"), dict):
+        size += 32 * sum(map(len, node["properties"]))  # the rule for keys that are none of these
     for key, value in node.items():
         deeper = path + len(key.encode()) + 1
         size += 8 * deeper + _grammar_size(value, deeper)

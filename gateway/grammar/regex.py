@@ -5,7 +5,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
@@ -61,6 +61,40 @@ def invert(ranges: Iterable[tuple[int, int]]) -> Ranges:
     return tuple(gaps)
 
 
+ANY_CHAR = Chars(invert(()))
+_ANY_TEXT = Repeat(ANY_CHAR, 0, None)
+
+
+def text(fixed: str) -> Node:
+    return then(*map(_one, fixed))
+
+
+@lru_cache(maxsize=4096)
+def _one(char: str) -> Chars:
+    return Chars(((ord(char), ord(char)),))
+
+
+def then(*nodes: Node) -> Node:
+    parts = [p for node in nodes for p in (node.parts if isinstance(node, Sequence) else [node])]
+    return parts[0] if len(parts) == 1 else Sequence(tuple(parts))
+
+
+def maybe(node: Node) -> Node:
+    return node if node == EMPTY else Repeat(node, 0, 1)
+
+
+def either(nodes: Iterable[Node]) -> Node:
+    """One of the nodes. No branch is left empty, which some engines cannot parse."""
+    given = list(nodes)
+    parts: list[Node] = []
+    for node in given:
+        # Only neighbours are compared, since an enum may have thousands of values.
+        if node != EMPTY and node not in parts[-8:]:
+            parts.append(node)
+    choice = Choice(tuple(parts)) if len(parts) > 1 else (*parts, EMPTY)[0]
+    return maybe(choice) if EMPTY in given else choice
+
+
 _CATEGORIES: dict[str, Ranges] = {
     "DIGIT": ((48, 57),),
     "SPACE": ((9, 13), (32, 32)),
@@ -78,8 +112,8 @@ _CONSTRUCTS = {
 }
 
 
-def parse(pattern: str, banned: Ranges = ()) -> Node:
-    """The pattern without its outer anchors, and with `banned` taken out of every class."""
+def parse(pattern: str, anywhere: bool = False) -> Node:
+    """The pattern without its outer anchors. `anywhere` allows any text at an end without one."""
     if len(pattern) > MAX_LENGTH:
         raise Refusal(f"it is longer than {MAX_LENGTH} characters")
     if re.search(r"\[:\^?[a-z]+:\][^\[]*\]", pattern):
@@ -92,10 +126,24 @@ def parse(pattern: str, banned: Ranges = ()) -> Node:
         ) from None
     except RecursionError:
         raise Refusal(f"groups nest more than {MAX_NESTING} deep") from None
-    tree = _sequence(parsed, _Place(parsed.state.flags, banned, 0), True, True)
+    tree = _sequence(parsed, _Place(parsed.state.flags, 0), True, True)
     if _listed(tree) > MAX_LISTED:
         raise Refusal(f"its classes list more than {MAX_LISTED} characters; negate a small one")
-    return tree
+    if not anywhere:
+        return tree
+    before, after = (EMPTY if _anchored(parsed, end) else _ANY_TEXT for end in (0, -1))
+    return then(before, tree, after)
+
+
+def _anchored(parsed: Any, end: int) -> bool:
+    if not len(parsed):
+        return False
+    op, value = parsed[end]
+    if op.name == "BRANCH":
+        return all(_anchored(branch, end) for branch in value[1])
+    if op.name == "SUBPATTERN":
+        return _anchored(value[3], end)
+    return op.name == "AT" and ("END" if end else "BEGINNING") in value.name
 
 
 def _listed(node: Node) -> int:
@@ -107,7 +155,6 @@ def _listed(node: Node) -> int:
 @dataclass(frozen=True, slots=True)
 class _Place:
     flags: int
-    banned: Ranges
     depth: int
 
 
@@ -134,14 +181,11 @@ def _node(op: str, value: Any, place: _Place, first: bool, last: bool) -> Node:
     if op not in ("SUBPATTERN", "BRANCH", "MAX_REPEAT", "MIN_REPEAT"):
         return _chars(op, value, place)
     flags = (place.flags | value[1]) & ~value[2] if op == "SUBPATTERN" else place.flags
-    inner = _Place(flags, place.banned, place.depth + 1)
+    inner = _Place(flags, place.depth + 1)
     if op == "SUBPATTERN":
         return _sequence(value[3], inner, first, last)
     if op == "BRANCH":
-        branches = [_sequence(branch, inner, first, last) for branch in value[1]]
-        parts = tuple(branch for branch in branches if branch != EMPTY)
-        node = Choice(parts) if len(parts) > 1 else (*parts, EMPTY)[0]
-        return Repeat(node, 0, 1) if parts and EMPTY in branches else node
+        return either(_sequence(branch, inner, first, last) for branch in value[1])
     least, most = value[0], None if value[1] == _parser.MAXREPEAT else value[1]
     if max(least, most or 0) > MAX_COUNT:
         raise Refusal(f"a repeat count is above {MAX_COUNT}; lower it, or use * or +")
@@ -166,7 +210,7 @@ def _chars(op: str, value: Any, place: _Place) -> Chars:
             listed.append(item if kind.name == "RANGE" else (item, item))
     if place.flags & re.IGNORECASE:
         listed += _other_cases(invert(invert(listed)))
-    ranges = invert([*(listed if negated else invert(listed)), *place.banned])
+    ranges = invert(listed if negated else invert(listed))
     if not ranges:
         raise Refusal("a character class matches nothing, or a character is a lone surrogate")
     if ranges == ((0, 0),):  # llama.cpp takes it for the end of a token, and fails

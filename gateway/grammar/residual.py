@@ -2,7 +2,17 @@
 
 from collections import defaultdict
 
-from gateway.grammar.regex import EMPTY, Chars, Choice, Node, Refusal, Repeat, Sequence
+from gateway.grammar.regex import (
+    EMPTY,
+    Chars,
+    Choice,
+    Node,
+    Refusal,
+    Repeat,
+    Sequence,
+    either,
+    then,
+)
 
 _BUDGET = 2_000_000  # steps; only an ambiguous pattern takes more than a few for each new place
 _DONE = 0
@@ -90,10 +100,8 @@ class _Stacks:
                 stack = below
 
         def before(stack: int) -> Node:
-            ways = [_then(before(upper), self._rest(upper)) for upper in sorted(above[stack])]
-            options = tuple(dict.fromkeys(way for way in ways if way != EMPTY))
-            node = Choice(options) if len(options) > 1 else (*options, EMPTY)[0]
-            return Repeat(node, 0, 1) if options and (stack in state or EMPTY in ways) else node
+            ways = [then(before(upper), self._rest(upper)) for upper in sorted(above[stack])]
+            return either([*ways, EMPTY] if stack in state else ways)
 
         return before(_DONE)
 
@@ -105,7 +113,3 @@ class _Stacks:
             most = None if node.most is None else node.most - done
             return Repeat(node.part, max(node.least - done, 0), most)
         return node
-
-
-def _then(first: Node, second: Node) -> Node:
-    return second if first == EMPTY else Sequence((first, second))

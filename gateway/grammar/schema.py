@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import chain, pairwise
 from typing import Any
 from urllib.parse import unquote
@@ -25,6 +26,10 @@ _ITEMS = ("items", "prefixItems", "additionalItems", "contains")
 _INNER = (*_ITEMS, "additionalProperties", "propertyNames", *_UNEVALUATED)
 _INNER_MAPS = ("properties", "patternProperties")
 _DRAFTS = ("draft-04", "draft-06", "draft-07", "2019-09")
+_NEWER_FORMATS = (
+    *("uri-reference", "uri-template", "json-pointer", "relative-json-pointer", "regex"),
+    *("date", "time", "duration", "uuid", "iri", "iri-reference", "idn-email", "idn-hostname"),
+)
 _TOKEN = re.compile(r"\{(?:[0-9]+,)?([0-9]{1,9}),?\}|\\.|\[(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
 
 
@@ -171,6 +176,15 @@ def _drop_ids(node: Json) -> None:
         _drop_ids(child)
 
 
+@cache
+def _newer_formats() -> dict[str, Callable[[str], bool]]:
+    """Checks for the formats that the validator skips under a draft which predates them."""
+    return {
+        name: jsonschema_rs.Draft202012Validator({"format": name}, validate_formats=True).is_valid
+        for name in _NEWER_FORMATS
+    }
+
+
 def build_validator(schema: Json) -> tuple[jsonschema_rs.Validator, Survey]:
     root = copy.deepcopy(schema)
     draft = next((name for name in _DRAFTS if name in str(root.get("$schema"))), None)
@@ -194,7 +208,12 @@ def build_validator(schema: Json) -> tuple[jsonschema_rs.Validator, Survey]:
     options = jsonschema_rs.RegexOptions(size_limit=share, dfa_size_limit=share // 8)
     try:
         validator = jsonschema_rs.validator_for(
-            root, validate_formats=True, pattern_options=options, offline=True, mask="the value"
+            root,
+            formats=_newer_formats() if draft else None,
+            validate_formats=True,
+            pattern_options=options,
+            offline=True,
+            mask="the value",
         )
     except jsonschema_rs.ValidationError as error:
         where = "/".join(map(str, error.instance_path))[-80:]

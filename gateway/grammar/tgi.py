@@ -1,164 +1,208 @@
-"""A loosened schema for TGI: as it is where TGI compiles it, else as a depth-bounded regex."""
+"""An outline as a regex that TGI compiles in good time, since its whole shard waits for that.
 
-import json
+TGI's own schema compilers are never used: each forbids values that fit, or raises. A regex cannot
+recurse and costs by its size, so each part gets a share of the room and says what it can in it.
+A part that is short of room allows more, never less.
+"""
+
 import re
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from gateway.core.request import Json
-from gateway.grammar.loosen import ANY
-from gateway.grammar.regex import Refusal, quantifier
+from gateway.grammar import regex, shapes, strings, structure
+from gateway.grammar.automaton import Automaton
+from gateway.grammar.merge import kind_of, types_of
+from gateway.grammar.prune import target
+from gateway.grammar.regex import EMPTY, Chars, Node, Refusal, Repeat, either
 
-MAX_DEPTH = 3  # of free-form values, and of a definition inside itself
-_MAX_LENGTH = 16_000
-_MAX_STEPS = 5_000
-_MAX_COUNT = 64  # TGI scans the vocabulary once for each counted character or item
-
-_CHAR = r'([^"\\\x00-\x1F]|\\["\\/bfnrt])'
-_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-_UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
-_SCALARS = {
-    "integer": "(0|[1-9][0-9]*)",
-    "number": r"(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
-    "boolean": "(true|false)",
-    "null": "null",
-}
+_ROOM = 4000  # characters to match, with each count written out
+_MAX_STATES = 3000
+_MAX_DEPTH = 12  # of what the schema describes; following a $ref into itself counts as three
+_WIDE = 3  # the cost of a class that most of a vocabulary matches
 
 
-def takes(schema: Json) -> bool:
-    """Whether TGI compiles this schema, which must not be recursive, truly and in good time."""
-    if not schema.get("properties") or not all(map(_plain, _walk(schema))):
-        return False
-    return bool(_written(schema, 1))  # TGI's own regex grows as this one does
+def json_tree(outline: Json) -> Node:
+    writer = _Writer(outline.get("$defs", {}))
+    room = _ROOM
+    while True:
+        tree = writer.fitted(outline, room, 0)
+        if room < _ROOM // 16 or _is_quick(tree):
+            return tree
+        room = room * 2 // 3
 
 
-def _walk(node: Json) -> Iterator[Json]:
-    yield node
-    children = [*node.get("$defs", {}).values(), *node.get("properties", {}).values()]
-    children += [*node.get("anyOf", ()), *node.get("prefixItems", ())]
-    for child in children + ([node["items"]] if "items" in node else []):
-        yield from _walk(child)
-
-
-def _plain(node: Json) -> bool:
-    values = [node["const"]] if "const" in node else node.get("enum", ())
-    counts = [node.get(key, 0) for key in ("minLength", "maxLength", "minItems", "maxItems")]
-    return not (
-        (node.get("type") in ("object", "array") and not {"properties", "items"} & node.keys())
-        or node.get("format") in ("time", "date-time")  # TGI's own allow a time with no zone
-        or max(counts) > _MAX_COUNT
-        or any(isinstance(value, dict | list) for value in values)
-        or any(re.search(r'["\\\0-\x1f]', name) for name in node.get("properties", ()))
-    )
-
-
-def json_regex(schema: Json, root_types: frozenset[str]) -> str:
-    """The deepest regex that is small enough. At worst it binds only the root's type."""
-    for depth in range(MAX_DEPTH, 0, -1):
-        if text := _written(schema, depth):
-            return text
-    loose = {"anyOf": [{"type": kind} for kind in sorted(root_types)]}
-    return _written(loose, MAX_DEPTH) or _written(ANY, MAX_DEPTH)
-
-
-def _written(schema: Json, depth: int) -> str:
+def _is_quick(tree: Node) -> bool:
+    """Branches that overlap can make far more states than their size suggests."""
     try:
-        return _Writer(schema, depth).value(schema, depth, ())
-    except (Refusal, RecursionError):
-        return ""
+        return Automaton(tree, 150 * _MAX_STATES).states <= _MAX_STATES
+    except Refusal:
+        return False
 
 
-def _literal(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return re.sub(r"[\\.+*?()\[\]{}|^$]", r"\\\g<0>", text)
+def shortened(pattern: str) -> str:
+    """Punctuation outside a class, which only TGI needs to be able to read."""
+    return re.sub(r"\[\\x([2-7].)\]", lambda one: _plain(chr(int(one[1], 16))), pattern)
 
 
-def _either(options: list[str]) -> str:
-    options = list(dict.fromkeys(filter(None, options)))
-    return f"({'|'.join(options)})" if len(options) > 1 else "".join(options)
-
-
-def _count(node: Json, low: str, high: str) -> tuple[int, int | None]:
-    most = node.get(high)
-    return min(node.get(low, 0), _MAX_COUNT), most if most is None or most <= _MAX_COUNT else None
-
-
-def _listed(item: str, least: int, most: int | None) -> str:
-    if not item or most == 0:
-        return ""
-    more = quantifier(max(least - 1, 0), None if most is None else most - 1)
-    text = item if most == 1 else f"{item}(, ?{item}){more}"
-    return text if least else f"({text})?"
-
-
-def _braced(members: str, optional: bool) -> str:
-    inside = members and f" ?{members} ?"
-    return rf"\{{({inside})?\}}" if inside and optional else rf"\{{{inside}\}}"
+def _plain(char: str) -> str:
+    return f"\\{char}" if char in "\\.+*?()[]{}|^$" else char
 
 
 class _Writer:
-    """Each method returns "" where the depth leaves no value."""
+    def __init__(self, definitions: Json) -> None:
+        self._definitions = definitions
+        # These hold their nodes, so that no id is used again.
+        self._wholes: dict[tuple[int, int], tuple[Json, Node]] = {}
+        self._sizes: dict[int, tuple[Node, int]] = {}
+        self._heights: dict[int, tuple[Json, int]] = {}
+        self._entered: list[str] = []
 
-    def __init__(self, schema: Json, visits: int) -> None:
-        self._definitions = schema.get("$defs", {})
-        self._visits = visits
-        self._steps = 0
+    def size(self, tree: Node) -> int:
+        if isinstance(tree, Chars):
+            return _WIDE if tree.ranges[-1][1] == regex.LAST else 1
+        if id(tree) not in self._sizes:
+            if isinstance(tree, Repeat):
+                size = self.size(tree.part) * (tree.most or tree.least + 1)
+            else:
+                size = sum(map(self.size, tree.parts))
+            self._sizes[id(tree)] = tree, size
+        return self._sizes[id(tree)][1]
 
-    def value(self, node: Json, free: int, refs: tuple[str, ...]) -> str:
-        self._steps += 1
-        if self._steps > _MAX_STEPS or len(text := self._value(node, free, refs)) > _MAX_LENGTH:
-            raise Refusal("too large")
-        return text
-
-    def _value(self, node: Json, free: int, refs: tuple[str, ...]) -> str:
-        if ref := node.get("$ref"):
-            target = self._definitions[ref.rpartition("/")[2]]
-            return self.value(target, free, (*refs, ref)) if refs.count(ref) < self._visits else ""
-        if "const" in node or "enum" in node:
-            return _either([_literal(value) for value in node.get("enum") or [node["const"]]])
+    def _kinds(self, node: Json) -> frozenset[str]:
+        if "$ref" in node:
+            return self._kinds(self._definitions[target(node["$ref"])])
         if "anyOf" in node:
-            return _either([self.value(option, free, refs) for option in node["anyOf"]])
-        if node["type"] == "object":
-            return self._object(node, free, refs)
-        if node["type"] == "array":
-            return self._array(node, free, refs)
-        if node["type"] == "string":
-            least, most = _count(node, "minLength", "maxLength")
-            text = node.get("pattern", "")[1:-1] or _FORMATS.get(node.get("format", ""))
-            return '""' if most == 0 else f'"{text or _CHAR + quantifier(least, most)}"'
-        signed = node["type"] in ("integer", "number") and node.get("minimum", -1) < 0
-        return "-?" * signed + _SCALARS[node["type"]]
+            return frozenset().union(*map(self._kinds, node["anyOf"]))
+        return frozenset(map(kind_of, node["enum"]) if "enum" in node else types_of(node))
 
-    def _array(self, node: Json, free: int, refs: tuple[str, ...]) -> str:
+    def _least(self, node: Json) -> Node:
+        return shapes.of_types(self._kinds(node), min(self._height(node), _MAX_DEPTH))
+
+    def _height(self, node: Json) -> int:
+        """How deep the brackets of its values go."""
+        if id(node) not in self._heights:
+            self._heights[id(node)] = node, _MAX_DEPTH  # what recursion finds
+            if "$ref" in node:
+                height = self._height(self._definitions[target(node["$ref"])])
+            elif "anyOf" in node or "enum" in node:
+                options = node.get("anyOf") or structure.split_enum(node)[1]
+                height = max(map(self._height, options), default=0)
+            elif node.get("type") in ("array", "object"):
+                height = 1 + max(map(self._height, structure.contents(node)), default=0)
+            else:
+                height = 0 if "type" in node else shapes.FREE_DEPTH - 2
+            self._heights[id(node)] = node, height
+        return self._heights[id(node)][1]
+
+    def _followed(self, ref: str, depth: int, write: Callable[[Json, int], Node]) -> Node:
+        self._entered.append(ref)
+        tree = write(self._definitions[target(ref)], depth + 2 * (self._entered.count(ref) > 1))
+        self._entered.pop()
+        return tree
+
+    def whole(self, node: Json, depth: int) -> Node:
+        """All that a regex can say of the node, whatever its size."""
+        if (id(node), depth) not in self._wholes:
+            self._wholes[id(node), depth] = node, self._whole(node, depth)
+        return self._wholes[id(node), depth][1]
+
+    def _whole(self, node: Json, depth: int) -> Node:
+        if "$ref" in node:
+            return self._followed(node["$ref"], depth, self.whole)
+        if "enum" in node:
+            scalars, others = structure.split_enum(node)
+            inner = [self.whole(other, depth) for other in others]
+            return either([*map(strings.literal, scalars), *inner])
+        if "anyOf" in node:
+            return either(self.whole(option, depth) for option in node["anyOf"])
+        kind = node.get("type")
+        if kind in ("string", "integer", "number"):
+            return next(shapes.scalars(node))
+        if kind in structure.WORDS or depth > _MAX_DEPTH:
+            return self._least(node)
+        if kind is None:
+            return shapes.anything()
+        if node in (structure.FREE_ARRAY, structure.FREE_OBJECT):
+            return shapes.free(kind, 2)
+        inside = partial(self.whole, depth=depth + 1)
+        if kind == "array":
+            return shapes.array(node, inside, True)
+        return shapes.exact_object(node, inside)
+
+    def fitted(self, node: Json, room: int, depth: int) -> Node:
+        """As much as fits the room, and at least the node's type."""
+        least = self._least(node)
+        room = max(room, self.size(least))
+        if self.size(whole := self.whole(node, depth)) <= room:
+            return whole
+        if "$ref" in node:
+            return self._followed(node["$ref"], depth, lambda one, at: self.fitted(one, room, at))
+        if "anyOf" in node:
+            tries: Iterable[Node] = self._unions(node, room, depth)
+        elif node.get("type") in ("string", "integer", "number"):
+            tries = shapes.scalars(node)
+        elif node in (structure.FREE_ARRAY, structure.FREE_OBJECT):
+            tries = [shapes.free(node["type"], 1)]
+        elif node.get("type") in ("array", "object") and depth <= _MAX_DEPTH:
+            tries = (self._arrays if node["type"] == "array" else self._objects)(node, room, depth)
+        else:
+            tries = []
+        return next((tree for tree in tries if self.size(tree) <= room), least)
+
+    def _arrays(self, node: Json, room: int, depth: int) -> Iterator[Node]:
+        yield shapes.array(node, partial(self.whole, depth=depth + 1), False)
         if "prefixItems" in node:
-            items = [self.value(item, free, refs) for item in node["prefixItems"]]
-            return rf"\[{', ?'.join(items)}\]" if all(items) else ""
-        loose = node.get("items", ANY) == ANY
-        if loose and not free:
-            return ""
-        item = self.value(node.get("items", ANY), free - loose, refs)
-        least, most = _count(node, "minItems", "maxItems")
-        return rf"\[{_listed(item, least, most)}\]" if item or not least else ""
+            share = room // (len(node["prefixItems"]) + 2) - 5
+            yield shapes.array(node, lambda item: self.fitted(item, share, depth + 1), False)
+        elif node["items"] is not False:
+            item = self.fitted(node["items"], room - 5, depth + 1)
+            yield shapes.array(node, lambda _: item, True)
+            yield shapes.array(node, lambda _: item, False)
+            yield shapes.lean_array(item)
 
-    def _object(self, node: Json, free: int, refs: tuple[str, ...]) -> str:
-        if "properties" not in node:
-            if not free:
-                return ""
-            value = self.value(node.get("additionalProperties", ANY), free - 1, refs)
-            members = _listed(value and f'"{_CHAR}*": ?{value}', 1, None)
-            return _braced(members, optional=True)
-        some, optional = "", True  # `some` matches one member or more, of those seen so far
-        for name, child in node["properties"].items():
-            value = self.value(child, free, refs)
-            member = f"{_literal(name)}: ?{value}"
-            if name in node.get("required", ()):
-                if not value:
-                    return ""
-                some = (some and (f"({some}, ?)?" if optional else f"{some}, ?")) + member
-                optional = False
-            elif value:
-                some = _either([some and f"{some}(, ?{member})?", member if optional else ""])
-            if len(some) > _MAX_LENGTH:
-                raise Refusal("too large")
-        return _braced(some, optional)
+    def _objects(self, node: Json, room: int, depth: int) -> Iterator[Node]:
+        for layout in _layouts(node, room):
+            left = room - self.size(layout.tree(lambda _: EMPTY))
+            if (inside := self._shared(layout.values(), left, depth + 1)) is not None:
+                yield layout.tree(inside)
+        yield shapes.free("object", 1)
+
+    def _unions(self, node: Json, room: int, depth: int) -> Iterator[Node]:
+        if (inside := self._shared(node["anyOf"], room, depth)) is not None:
+            yield either(map(inside, node["anyOf"]))
+        # Too many branches. One object that has the properties of all still binds names and types.
+        options = [
+            self._definitions[target(one["$ref"])] if "$ref" in one else one
+            for one in node["anyOf"]
+        ]
+        objects = [one for one in options if one.get("type") == "object"]
+        if len(objects) > 1:
+            others = [one for one in options if one.get("type") != "object"]
+            yield self.fitted({"anyOf": [structure.united(objects), *others]}, room, depth)
+
+    def _shared(self, values: list[Json], room: int, depth: int) -> shapes.Inside | None:
+        """Divides the room evenly, but none gets more than it needs or less than its type."""
+        wants = [self.size(self.whole(one, depth)) for one in values]
+        floors = [self.size(self._least(one)) for one in values]
+
+        def taken(share: int) -> int:
+            return sum(min(want, max(share, low)) for want, low in zip(wants, floors, strict=True))
+
+        if taken(0) > room:
+            return None
+        share = bisect_right(range(room + 1), room, key=taken) - 1
+        return lambda one: self.fitted(one, share, depth)
+
+
+def _layouts(node: Json, room: int) -> Iterator[shapes.LeanObject]:
+    """With all its names, and then with fewer and fewer. Required ones are the last to go."""
+    required = set(node.get("required", ()))
+    names = sorted(structure.named(node), key=lambda name: name not in required)
+    count = min(len(names), room // 8)
+    if count == len(names):
+        yield shapes.LeanObject(node, set(names), grouped=False)
+    while count:
+        yield shapes.LeanObject(node, set(names[:count]), grouped=True)
+        count = count * 3 // 4

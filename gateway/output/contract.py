@@ -66,7 +66,7 @@ def _call_format(functions: list[Json]) -> Format:
     definitions: Json = {}
     for place, function in enumerate(functions):
         rename = f"f{place}x{{}}".format  # the functions' own $defs may share names
-        arguments = _renamed(grammar.backend_schema(_arguments(function)), rename)
+        arguments = _renamed(grammar.outline(_arguments(function), arguments=True), rename)
         definitions |= {rename(name): one for name, one in arguments.pop("$defs", {}).items()}
         name = {"type": "string", "enum": [function["name"]]}
         calls.append(
@@ -88,4 +88,6 @@ def _renamed(schema: Any, rename: Callable[[str], str]) -> Any:
         return schema
     if isinstance(schema.get("$ref"), str):
         return schema | {"$ref": "#/$defs/" + rename(schema["$ref"].removeprefix("#/$defs/"))}
+    if isinstance(schema.get("enum"), list):  # its values are data, whatever they look like
+        return schema
     return {name: _renamed(one, rename) for name, one in schema.items()}

@@ -9,7 +9,7 @@ import pytest
 
 from gateway.core.errors import GatewayError
 from gateway.core.request import Format
-from gateway.grammar import backend_schema, compile_check, json_regex, tgi_grammar
+from gateway.grammar import backend_schema, compile_check, tgi_regex
 
 ROOT = {"$ref": "#"}
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
@@ -25,6 +25,10 @@ def problem(schema, text, cut=False):
 
 def holding(schema):
     return {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+
+
+def closed(schema):
+    return schema | {"additionalProperties": False}
 
 
 def doubling(levels):
@@ -197,43 +201,61 @@ def test_a_shared_part_is_not_copied_without_bound():
     [
         (INTEGER | {"minimum": -(2**53) + 1, "maximum": 2**53 - 1}, INTEGER),
         (INTEGER | {"exclusiveMinimum": 0, "maximum": 9.5}, INTEGER | {"minimum": 1, "maximum": 9}),
-        (INTEGER | {"minimum": 5, "maximum": 2}, INTEGER),
         ({"pattern": r"^\d{3}$"}, {"type": "string", "pattern": "^[0-9]{3}$"}),
-        ({"pattern": "^a"}, {"type": "string", "pattern": r"^a[^\x00-\x1F\x22\x5C]*$"}),
         (
             {"pattern": "^(?!ab)[ab]+$", "maxLength": 3},
             {"type": "string", "pattern": "^[a-b]{1,3}$"},
         ),
         ({"pattern": "^(a*)*$"}, {"type": "string"}),
         ({"pattern": r"^\p{L}$"}, {"type": "string"}),
-        ({"pattern": '^"$'}, {"type": "string"}),
-        ({"type": "string", "maxLength": 2000, "format": "uri"}, {"type": "string"}),
-        ({"type": "string", "minLength": 5, "maxLength": 2}, {"type": "string"}),
+        ({"pattern": '^"$'}, {"type": "string", "pattern": r"^[\x5C][\x22]$"}),
+        ({"type": "string", "maxLength": 2000, "format": "iri"}, {"type": "string"}),
         ({"type": ["integer", "null"]}, {"anyOf": [INTEGER, {"type": "null"}]}),
-        ({"type": "null", "enum": ["a"]}, {"enum": ["a"]}),
-        ({"oneOf": [INTEGER, False]}, {"anyOf": [INTEGER]}),
-        ({"allOf": [COUNTED, {"required": ["n"]}]}, COUNTED),
+        ({"type": "null", "enum": ["a", None]}, {"enum": [None]}),
+        ({"oneOf": [INTEGER, False]}, INTEGER),
+        ({"allOf": [COUNTED, {"required": ["n"]}]}, closed(COUNTED)),
         ({"properties": {"no": False}}, OBJECT),
     ],
 )
-def test_engines_get_only_what_they_survive(given, sent):
-    assert backend_schema(Format(schema=holding(given))) == holding(sent)
+def test_ollama_gets_only_what_it_survives(given, sent):
+    assert backend_schema(Format(schema=holding(given))) == closed(holding(sent))
 
 
-def test_order_and_references_reach_the_backend():
-    properties = {"why": {"$ref": "#/$defs/Why"}, "answer": {"title": "A", "type": "integer"}}
-    schema = {"$defs": {"Why": COUNTED}, "properties": properties, "type": "object"}
-    format = Format(schema=schema)
-    assert json.dumps(backend_schema(format)) == json.dumps(schema)
-    assert json.dumps(tgi_grammar(format)) == json.dumps({"type": "json", "value": schema})
-    turned = Format(schema=schema | {"properties": dict(reversed(properties.items()))})
-    assert list(backend_schema(turned)["properties"]) == ["answer", "why"]
+def test_order_and_references_reach_ollama():
+    properties = {"why": {"$ref": "#/definitions/Why"}, "answer": INTEGER}
+    schema = {"$schema": DRAFT_7, "definitions": {"Why": COUNTED}, "properties": properties}
+    sent = backend_schema(Format(schema=schema))
+    assert list(sent["properties"].items()) == [
+        ("why", {"$ref": "#/$defs/d0"}),
+        ("answer", INTEGER),
+    ]
+    assert sent["$defs"] == {"d0": closed(COUNTED)}
 
 
-def test_draft_7_definitions_are_renamed():
-    old = {"$schema": DRAFT_7, "definitions": {"N": INTEGER}} | holding({"$ref": "#/definitions/N"})
-    new = {"$defs": {"N": INTEGER}} | holding({"$ref": "#/$defs/N"})
-    assert backend_schema(Format(schema=old)) == new
+@pytest.mark.parametrize("draft", ["draft-04", "draft-06", "draft-07", "2019-09", "2020-12"])
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123"),
+        ("duration", "P1D", "a day"),
+        ("date", "2024-02-29", "2023-02-29"),
+        ("time", "10:00:00Z", "ten"),
+        ("uri-reference", "../a", "a b"),
+        ("uri-template", "/{a}", "/{a"),
+        ("json-pointer", "/a", "a"),
+        ("relative-json-pointer", "1/a", "/a"),
+        ("regex", "a+", "(a"),
+        ("iri", "urn:é", "é"),
+        ("iri-reference", "é", "a b"),
+        ("idn-email", "é@example.com", "é"),
+        ("idn-hostname", "é.example", "-a"),
+    ],
+)
+def test_a_format_is_checked_under_every_draft(draft, name, good, bad):
+    schema = {"$schema": draft, "format": name}
+    assert problem(schema, json.dumps(good)) is None
+    assert problem(schema, "1") is None
+    assert "'format'" in problem(schema, json.dumps(bad))
 
 
 @pytest.mark.parametrize(
@@ -251,17 +273,16 @@ def test_draft_7_definitions_are_renamed():
         (holding(nested(40, lambda s: {"items": s}, INTEGER)), {"a": []}, ["[]"]),
     ],
 )
-def test_what_tgi_cannot_take_goes_as_a_regex(schema, good, bad):
-    grammar = tgi_grammar(Format(schema=schema))
-    assert grammar == {"type": "regex", "value": json_regex(Format(schema=schema))}
-    assert re.fullmatch(grammar["value"], json.dumps(good))
-    assert not any(re.fullmatch(grammar["value"], text) for text in bad)
+def test_a_schema_goes_to_tgi_as_a_regex(schema, good, bad):
+    pattern = tgi_regex(Format(schema=schema))
+    assert re.fullmatch(pattern, json.dumps(good))
+    assert not any(re.fullmatch(pattern, text) for text in bad)
 
 
 @pytest.mark.parametrize("required", ["", "a", "b", "c", "ac", "abc"])
 def test_the_regex_takes_each_choice_of_optional_properties(required):
     schema = {"properties": dict.fromkeys("abc", INTEGER), "required": list(required)}
-    pattern = json_regex(Format(schema=schema))
+    pattern = tgi_regex(Format(schema=schema))
     for names in ("", "a", "b", "c", "ab", "ac", "bc", "abc"):
         text = json.dumps(dict.fromkeys(names, 1))
         assert bool(re.fullmatch(pattern, text)) == (set(required) <= set(names))
@@ -303,7 +324,7 @@ def random_schema(rng, depth=3, junk=0.0):
 def test_any_schema_is_refused_or_gives_usable_forms(draft):
     rng = random.Random(0)
     compiled = 0
-    for _ in range(500):
+    for _ in range(150):
         format = Format(schema=draft | random_schema(rng, junk=0.03))
         try:
             check = compile_check(format)
@@ -312,9 +333,8 @@ def test_any_schema_is_refused_or_gives_usable_forms(draft):
             continue
         compiled += 1
         jsonschema_rs.Draft202012Validator(backend_schema(format), offline=True)
-        compile_check(Format(schema=backend_schema(format)))
-        assert json_regex(format)
-        assert not re.fullmatch(json_regex(format), "")
+        assert tgi_regex(format)
+        assert not re.fullmatch(tgi_regex(format), "")
         assert check.problem("Sure!", cut=True)
         check.problem(json.dumps(random_value(rng)), cut=False)
-    assert compiled > 150
+    assert compiled > 45

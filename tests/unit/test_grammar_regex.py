@@ -7,7 +7,7 @@ import pytest
 
 from gateway.core.errors import GatewayError
 from gateway.core.request import Format
-from gateway.grammar import compile_check, portable_regex, tgi_grammar, to_gbnf
+from gateway.grammar import compile_check, fields, portable_regex, tgi_regex, to_gbnf
 
 ALPHABET = 'abAB01_ -]^"\\\n\r\v\0.٣\u2003中😀'
 ATOMS = [
@@ -138,7 +138,7 @@ def test_garbage_is_compiled_or_refused():
     ],
 )
 def test_the_backend_sees_the_callers_pattern_when_it_is_plain(pattern, sent):
-    assert tgi_grammar(Format(regex=pattern)) == {"type": "regex", "value": sent}
+    assert tgi_regex(Format(regex=pattern)) == sent
 
 
 @pytest.mark.parametrize(
@@ -161,8 +161,7 @@ def test_the_backend_sees_the_callers_pattern_when_it_is_plain(pattern, sent):
         ("a{1001}", "repeat count"),
         ("a{99999999999999999999}", "bad syntax"),
         ("(a{100}){100}", "multiply"),
-        ("((a{1000}){1000}){1000}", "expand"),
-        ("(a|b)*a(a|b){30}", "expand"),
+        ("((a{1000}){1000}){1000}", "multiply"),
         ("[\x01-\U0010fffe]", "classes"),
         pytest.param("a" * 10_001, "longer", id="long"),
         pytest.param("(" * 40 + "a" + ")" * 40, "nest", id="nested"),
@@ -173,6 +172,18 @@ def test_a_refusal_names_the_construct(pattern, named):
     with pytest.raises(GatewayError, match=re.escape(named)) as refusal:
         compile_check(Format(regex=pattern, param="grammar"))
     assert (refusal.value.status, refusal.value.param) == (400, "grammar")
+
+
+@pytest.mark.parametrize("pattern", ["Name: .{1,100}, City: .{1,100}", "(a|b)*a(a|b){30}"])
+def test_only_an_engine_that_needs_an_automaton_refuses_a_large_one(pattern):
+    format = Format(regex=pattern)
+    assert compile_check(format).problem("c", cut=False)
+    assert fields.for_vllm(format) == {"structured_outputs": {"regex": pattern}}
+    assert fields.for_sglang(format) == {"regex": pattern}
+    for constraint in (fields.for_llamacpp, fields.for_tgi):
+        with pytest.raises(GatewayError, match="expand") as refusal:
+            constraint(format)
+        assert refusal.value.status == 400
 
 
 @pytest.mark.parametrize("cut", [False, True])

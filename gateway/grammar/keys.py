@@ -1,0 +1,54 @@
+"""Keys other than an object's properties, so that a property cannot come back with another type.
+
+Each character of a name that is compared costs an engine a pass over its vocabulary. So only the
+first `depth` characters are, and then the last one: a key that agrees in those is ruled out too.
+"""
+
+import json
+from collections.abc import Iterable
+
+from gateway.grammar.regex import EMPTY, Chars, Node, Repeat, either, invert, text, then
+from gateway.grammar.strings import CHAR, NEEDS_ESCAPE, QUOTE, STRING, unwritable
+
+REST = then(Repeat(CHAR, 0, None), QUOTE)
+
+
+def other_key(names: Iterable[str], depth: int) -> Node:
+    """Every branch runs to the closing quote, which xgrammar needs to be quick."""
+    spelled = _spelled(names)
+    return then(QUOTE, either(_ways(spelled, depth, REST, QUOTE))) if spelled else STRING
+
+
+def short_other_key(names: Iterable[str], depth: int) -> Node:
+    """The same keys, with the free rest written once."""
+    spelled = _spelled(names)
+    leaving = then(either(_ways(spelled, depth, EMPTY, None)), Repeat(CHAR, 0, None))
+    staying = _ways(spelled, depth, None, EMPTY)
+    return then(QUOTE, either([leaving, *staying]), QUOTE) if spelled else STRING
+
+
+def _spelled(names: Iterable[str]) -> set[str]:
+    texts = (json.dumps(name, ensure_ascii=False)[1:-1] for name in names)
+    return {name for name in texts if not any(map(unwritable, name))}
+
+
+def _but(chars: Iterable[str]) -> Node:
+    return Chars(invert([*NEEDS_ESCAPE, *((ord(char), ord(char)) for char in chars)]))
+
+
+def _ways(names: set[str], depth: int, rest: Node | None, end: Node | None) -> list[Node]:
+    """`rest` follows a character that no name has there, and `end` a key that is no name."""
+    ways = [] if end is None or "" in names else [end]
+    longer = sorted(filter(None, names))
+    if longer and not depth:
+        unlike = then(Repeat(_but(""), 0, None), _but(name[-1] for name in longer))
+        return ways if end is None else [*ways, then(unlike, end)]
+    branches: dict[str, set[str]] = {}
+    for name in longer:
+        branches.setdefault(name[0], set()).add(name[1:])
+    if rest is not None:
+        ways.append(then(_but(branches), rest))
+    for char, tails in branches.items():
+        if char != "\\" and (onward := _ways(tails, depth - 1, rest, end)):
+            ways.append(then(text(char), either(onward)))
+    return ways
