@@ -62,7 +62,11 @@ class Live:
     def chat(self, question, stream=False, **fields):
         messages = [{"role": "user", "content": question}] if type(question) is str else question
         create = self.client.chat.completions.with_raw_response.create
-        return _ask(create, _add_chat, stream, {"messages": messages, "max_tokens": 48} | fields)
+        fields = {"messages": messages, "max_tokens": 48} | fields
+        if self.dialect.name == "ollama" and fields.keys() & {"response_format", "tool_choice"}:
+            # It takes only a schema, and its own grammar allows 22 blanks in each gap.
+            fields["max_tokens"] *= 8
+        return _ask(create, _add_chat, stream, fields)
 
     def complete(self, prompt, stream=False, **fields):
         create = self.client.completions.with_raw_response.create

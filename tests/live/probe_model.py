@@ -43,6 +43,7 @@ SAYINGS = [
     ["▁leak", "▁left", BOS, "▁right"],
     ["。", *in_bytes(CHINESE[:-1]), "。"],
     ['"', "all:", "\\n", "\\t", "make", '"'],
+    [*in_bytes('"'), "all:"],  # under a grammar, an engine may choose either spelling
 ]
 # The first choice gets a logit of 30. These come next, whatever went before.
 RUNNERS_UP = {"}": 22, "▁other": 21, "▁word": 20}

@@ -89,6 +89,8 @@ def test_a_forced_call_writes_newlines_and_tabs(engine, stream):
 
 @pytest.mark.unrecorded(but_on="tgi-probe")
 def test_json_longer_than_one_of_tgis_calls(probe):
+    if probe.dialect.name == "ollama":
+        pytest.skip("with the blanks that Ollama's grammar allows, this outgrows the context")
     rows = [f"{number:03}" * 10 for number in range(36)]
     schema = closed(**{f"r{place}": {"const": row} for place, row in enumerate(rows)})
     reply = probe.chat("Answer.", max_tokens=2000, response_format=format_of(schema))
