@@ -1,5 +1,6 @@
 """Text Generation Inference, 0.8 to 3.3."""
 
+import codecs
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from gateway.core.errors import GatewayError, backend_error, prompt_too_long, unsupported
 from gateway.core.events import LOGPROB_FLOOR, MOST, Cause, Natural, Step, Token
-from gateway.core.request import Call, Format, Json
+from gateway.core.request import Call, Format, Json, Spelling
 from gateway.dialects.base import (
     Capabilities,
     Decoder,
@@ -202,6 +203,51 @@ def _bounded(given: Sequence[Token] | None) -> list[Token]:
     return tokens
 
 
+class _Mender:
+    """Spells from their ids the characters that TGI garbles or loses.
+
+    TGI gives tokens no text while it would end in U+FFFD, and then gives it all to the next one.
+    If that is a special token, or none comes, the text is lost. With SentencePiece, whole
+    characters that follow the prompt can also arrive as U+FFFD.
+    """
+
+    def __init__(self, vocabulary: Spelling) -> None:
+        self._vocabulary = vocabulary
+        self._held: list[Token] = []
+
+    def feed(self, tokens: list[Token], last: bool) -> list[Token]:
+        ready: list[Token] = []
+        for token in tokens:
+            if not (token.text or token.special or token.logprob is None):
+                self._held.append(token)
+                continue
+            if self._held:
+                ready += self._release(token)
+            ready.append(token)
+        if last and self._held:
+            self._respell(self._held)
+            ready += self._held
+        return ready
+
+    def _release(self, closing: Token) -> list[Token]:
+        held, self._held = self._held, []
+        if closing.special:
+            self._respell(held)
+            closing.text = self._vocabulary.specials.get(closing.id or 0, closing.text)
+        elif "\ufffd" in closing.text:
+            self._respell([*held, closing])
+        return held
+
+    def _respell(self, tokens: list[Token]) -> None:
+        decode = codecs.getincrementaldecoder("utf-8")().decode
+        try:
+            texts = [decode(self._vocabulary.bytes_of(token.id or 0) or b"") for token in tokens]
+        except UnicodeDecodeError:
+            return  # the model really wrote broken bytes
+        for token, text in zip(tokens, texts, strict=True):
+            token.text = text
+
+
 class _Decoder(Decoder):
     """Text comes from the tokens: `generated_text` is empty when it ends inside a character."""
 
@@ -211,6 +257,7 @@ class _Decoder(Decoder):
         super().__init__(call)
         self._asked = asked
         self._count = 0
+        self._mender = _Mender(call.vocabulary) if call.vocabulary else None
 
     def parse(self, data: bytes) -> _Record:
         try:
@@ -229,6 +276,8 @@ class _Decoder(Decoder):
         self._count += 1
         if self.call.top_logprobs:
             tokens[0].top = _bounded(event.top_tokens)
+        if self._mender:
+            tokens = self._mender.feed(tokens, last=event.details is not None)
         if event.details is None:
             return Step(tokens)
         return self._last(tokens, event.details, event.details.input_length)
@@ -242,6 +291,8 @@ class _Decoder(Decoder):
         if self.call.top_logprobs:
             for token, top in zip(tokens, details.top_tokens or (), strict=False):
                 token.top = _bounded(top)
+        if self._mender:
+            tokens = self._mender.feed(tokens, last=True)
         counted = int(headers.get(b"x-prompt-tokens", len(prefill)))
         if not 0 <= counted < MOST:
             raise ValueError(counted)

@@ -57,6 +57,7 @@ class _Answer:
     def note(self, step: Step, current: Call) -> None:
         if current is not self._call:  # a continuation counts the answer so far as its prompt
             step.prompt_tokens = step.cached_tokens = None
+            step.seed = step.seed and self._call.sampling.seed  # not the round's own
         if step.end == "stop" and current.stops and not current.constraint:
             step.end = None  # it may have been inside a thought; the reader will then ask for more
         if current.stream or current is not self._call or not step.end:

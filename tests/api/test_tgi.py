@@ -1,5 +1,8 @@
 """TGI's own traps, on each version that has them."""
 
+import json
+import re
+
 import pytest
 
 from tests.support.backends.script import Fault, Raw, Token, special
@@ -9,6 +12,7 @@ from tests.support.served import PLAIN, serve_many
 
 LATEST = VERSIONS[-1]
 DIGITS = {"type": "regex", "value": "[0-9]+"}
+SENTENCE = "春天的花。"
 IMAGE = "Look: ![](cat.png)"
 
 
@@ -20,6 +24,7 @@ def fleet():
     template = {"chat_template": BOS + CHATML}
     models |= {f"{v}-bare": (Tgi(v, max_input=3000, **bare), template) for v in VERSIONS}
     models |= {
+        "3.0.1-whole-context": Tgi("3.0.1"),
         "short-input": Tgi(max_input=1000),
         "vision": Tgi(info={"model_pipeline_tag": "image-text-to-text"}),
         "untagged": Tgi(info={"model_pipeline_tag": None}),
@@ -159,15 +164,102 @@ def test_the_limit_holds_across_rounds(fleet, version, stream):
     assert (answer.outcome, answer.counts[1]) == ((" la" * 1100, "length"), 1100)
 
 
-def test_a_round_that_tgi_fails_to_resubmit_is_continued(fleet, stream):
-    served = fleet[LATEST]
-    served.backend.can_resubmit = False
+@pytest.mark.parametrize("version", ["3.0.1", LATEST, f"{LATEST}-bare"])
+def test_a_long_answer_is_asked_for_in_rounds(fleet, version, stream):
+    served = fleet[version]
     served.backend.play_by(lambda call: counting(call, 1030))
     answer = served.chat(max_tokens=2000, stream=stream)
     first, second = served.backend.calls
     assert answer.outcome == (" la" * 1030, "stop")
     assert answer.counts == (len(first.prompt_ids), 1031)
     assert second.prompt == first.prompt + " la" * ROUND
+    assert (first.max_tokens, second.max_tokens) == (ROUND, 2000 - ROUND)
+
+
+def chinese(call):
+    """Goes on with a sentence of fifteen bytes, from wherever the prompt leaves it."""
+    written = call.prompt.removeprefix("Hi").encode()
+    return [bytes([byte]) for byte in (SENTENCE * 300).encode()[len(written) :]]
+
+
+@pytest.mark.parametrize("version", ["2.4.1", "3.0.1", LATEST, f"{LATEST}-bare"])
+def test_a_round_that_ends_inside_a_character_is_not_repeated(fleet, version, stream):
+    served = fleet[version]
+    served.backend.play_by(chinese)
+    answer = served.complete(max_tokens=3000, stream=stream)
+    assert (answer.outcome, answer.counts[1]) == ((SENTENCE * 200, "length"), 3000)
+
+
+def test_a_chat_with_no_limit_reserves_one_round(fleet):
+    served = fleet["3.0.1-whole-context"]
+    served.chat()
+    assert served.backend.call.max_tokens == ROUND
+
+
+def test_a_call_is_not_split_if_its_rest_could_not_be_asked_for(fleet):
+    served = fleet["3.0.1"]
+    served.backend.play(*[" la"] * 3500)
+    assert served.chat().outcome == (" la" * 3500, "stop")
+
+
+def test_each_round_has_a_repeatable_seed_of_its_own(fleet):
+    served = fleet[LATEST]
+    served.backend.play_by(lambda call: counting(call, 2100))
+    parameters = {"do_sample": True, "seed": 7, "max_new_tokens": 2100, "details": True}
+    body = {"model": LATEST, "inputs": "Hi", "parameters": parameters}
+    for _ in range(2):
+        assert served.gateway.http.post("/generate", json=body).json()["details"]["seed"] == 7
+    seeds = [call.seed for call in served.backend.calls]
+    assert seeds[:3] == seeds[3:] and len(set(seeds)) == 3
+
+
+LIST = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+LONG_JSON = json.dumps({"text": "a\n" * 500})
+
+
+def under_its_grammar(call):
+    """Writes the rest of `LONG_JSON`, but starts again where the grammar makes it."""
+    rest = LONG_JSON[len(call.prompt.removeprefix("Hi")) :]
+    return [*(rest if re.fullmatch(call.grammar, rest) else LONG_JSON)]
+
+
+def test_json_longer_than_a_round_comes_whole(fleet, stream):
+    served = fleet[LATEST]
+    served.backend.play_by(under_its_grammar)
+    wanted = {"type": "json", "value": LIST}
+    answer = served.complete(max_tokens=2000, response_format=wanted, stream=stream)
+    assert answer.outcome == (LONG_JSON, "stop") and len(served.backend.calls) == 2
+
+
+def test_a_format_that_ends_with_its_round_needs_no_other(fleet, stream):
+    served = fleet[LATEST]
+    served.backend.play(*"a" * ROUND)
+    wanted = {"type": "regex", "value": "a{1000}a{24}"}
+    answer = served.complete(max_tokens=2000, response_format=wanted, stream=stream)
+    assert answer.outcome == ("a" * ROUND, "stop") and len(served.backend.calls) == 1
+
+
+def test_json_that_cannot_be_continued_names_tgis_ceiling(fleet, stream):
+    served = fleet["short-input"]
+    served.backend.play_by(under_its_grammar)
+    wanted = {"type": "json", "value": LIST}
+    answer = served.complete(max_tokens=2000, response_format=wanted, stream=stream)
+    assert answer.error["code"] == "format_violation" and answer.blames("after 1,024 tokens")
+
+
+def test_an_image_that_the_model_wrote_is_not_sent_back(fleet):
+    served = fleet["vision"]
+    served.backend.play_each([IMAGE, *[" la"] * ROUND], ["."])
+    assert served.chat().text == IMAGE + " la" * (ROUND - 1) + "."
+    assert "![](" not in served.backend.calls[1].prompt
+
+
+@pytest.mark.parametrize("ending", [[], [b"\xf0"]], ids=["end-token", "limit"])
+def test_a_real_replacement_character_is_kept(fleet, stream, ending):
+    served, script = fleet[LATEST], ["a", b"\xef", b"\xbf", b"\xbd"]
+    served.backend.play(*script, *ending)
+    answer = served.complete(max_tokens=5, stream=stream)
+    assert answer.outcome == ("a\ufffd", "length" if ending else "stop")
 
 
 def test_a_round_that_cannot_be_continued_keeps_its_text(fleet, stream):
@@ -178,7 +270,6 @@ def test_a_round_that_cannot_be_continued_keeps_its_text(fleet, stream):
 
 def test_a_stop_across_two_rounds(fleet, stream):
     served = fleet[LATEST]
-    served.backend.can_resubmit = False
     served.backend.play_each([*[" la"] * (ROUND - 1), "ST"], ["OP", "x"])
     assert served.chat(stop="STOP", stream=stream).outcome == (" la" * (ROUND - 1), "stop")
 

@@ -38,7 +38,7 @@ SCHEMAS = {
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_the_answer_fits_its_schema(engine, name):
-    reply = engine.chat("Answer in JSON.", response_format=format_of(SCHEMAS[name]))
+    reply = engine.chat("Answer in JSON.", max_tokens=80, response_format=format_of(SCHEMAS[name]))
     assert reply.finish == "stop"
     jsonschema_rs.validate(SCHEMAS[name], json.loads(reply.text))
 

@@ -130,6 +130,10 @@ class Backend(Server):
         except Refusal as refusal:
             await self.refuse(refusal, exchange)
 
+    def tokens_for(self, call, exchange):
+        """The script again, for an engine that resubmits a call to itself."""
+        return _Tokens(self, list(self._choose(call)), call, exchange)
+
     async def _run_call(self, call, exchange):
         exchange.framing = self.framing
         try:

@@ -1,11 +1,11 @@
 """Text Generation Inference, as its router and shards behave from 0.8.2 to 3.3."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 from tests.support.backends import tgi_validation as validation
-from tests.support.backends.base import Backend, Refusal, finite, utf8_decoder
+from tests.support.backends.base import Backend, Refusal, finite
 from tests.support.backends.script import NAN, Fault, Token, special
 from tests.support.model import END_OF_TEXT, SPECIAL_TOKENS, VOCABULARY
 
@@ -19,8 +19,19 @@ NAN_TEMPERATURE = 3e-4
 class _Output:
     tokens: list = field(default_factory=list)
     top_tokens: list = field(default_factory=list)
+    earlier_text: str = ""  # of the rounds before this one
     visible: bytes = b""
+    unspelled: bytes = b""  # it has no text yet, since that would end in U+FFFD
     stop_buffer: str = ""
+
+    def add(self, token, alternatives):
+        self.unspelled += token.utf8
+        text = self.unspelled.decode(errors="replace")
+        text, self.unspelled = ("", self.unspelled) if text.endswith("\ufffd") else (text, b"")
+        self.tokens.append(_describe(token, text))
+        self.top_tokens.append([_describe(one) for one in token.alternatives(alternatives)])
+        self.visible += b"" if token.special else token.utf8
+        self.stop_buffer = (self.stop_buffer + text)[-300:]
 
 
 class Tgi(Backend):
@@ -39,25 +50,33 @@ class Tgi(Backend):
         }
     )
 
-    def __init__(self, version=VERSIONS[-1], *, max_input=None, info=None, **options):
-        """`info` overrides fields of `/info`. By default `model_id` is the model's folder."""
+    def __init__(self, version=VERSIONS[-1], *, max_input=None, info=None, scores=False, **options):
+        """`info` overrides fields of `/info`. By default `model_id` is the model's folder.
+
+        `scores` is `--enable-prefill-logprobs`.
+        """
         super().__init__(**options)
         self.version = version
         self.max_input = max_input or self.context - 1
         self.info = info or {}
+        self.scores = scores
 
     def reset(self):
         super().reset()
         self.grammar_support = True
-        self.can_resubmit = True  # whether another 1,024-token round can be scheduled
 
     def since(self, version):
         ours, theirs = (tuple(map(int, re.findall(r"\d+", v)[:3])) for v in (self.version, version))
         return ours >= theirs
 
     def routes(self):
-        routes = {"GET /info": self._info, "GET /health": lambda body: ""}
+        routes = {"GET /info": self._info}
         return routes | ({"POST /tokenize": self._tokenize} if self.since("1.4.0") else {})
+
+    async def handle(self, exchange):
+        if exchange.path == "/health":
+            return await exchange.send(200)
+        return await super().handle(exchange)
 
     def parse(self, exchange):
         if exchange.method == "POST":
@@ -90,6 +109,8 @@ class Tgi(Backend):
     async def refuse(self, refusal, exchange, call=None):
         if call and call.stream and isinstance(refusal.body, dict):
             await exchange.send_event(refusal.body, self.since("2.1.0"), last=True)
+        elif refusal.body == "":
+            await exchange.send(refusal.status)
         else:
             await super().refuse(refusal, exchange)
 
@@ -97,22 +118,21 @@ class Tgi(Backend):
         given = validation.decode(self, call.body)
         if call.stream:
             exchange.begin_stream()
-        output, decoder = _Output(), utf8_decoder()
-        async for token in tokens:
+        output, reason = _Output(), None
+        while not reason:
+            token = await anext(tokens)
             if call.sampling["temperature"] < NAN_TEMPERATURE:
                 token = special(END_OF_TEXT, logprob=NAN)
-            text = decoder.decode(token.utf8)
-            alternatives = token.alternatives(given.get("top_n_tokens", 0))
-            output.tokens.append(_describe(token, text))
-            output.top_tokens.append([_describe(one) for one in alternatives])
-            output.visible += b"" if token.special else token.utf8
-            output.stop_buffer = (output.stop_buffer + text)[-300:]
+            output.add(token, given.get("top_n_tokens", 0))
             reason = self._finish_reason(call, token, output)
             if call.stream:
                 event = self._event(call, given, output, reason)
                 await exchange.send_event(event, self.since("2.1.0"), last=bool(reason))
-            if reason:
-                break
+            if not reason and len(output.tokens) % self._round_size(call) == 0:
+                output.earlier_text += self._round_text(output)
+                output.visible, output.unspelled, output.stop_buffer = b"", b"", ""
+                resubmitted = replace(call, prompt=call.prompt + output.earlier_text)
+                tokens = self.tokens_for(resubmitted, exchange)
         if not call.stream:
             counted = {"x-prompt-tokens": len(call.prompt_ids)} if self.since("1.4.0") else {}
             await exchange.send_json(200, self._reply(call, given, output, reason), counted)
@@ -177,13 +197,12 @@ class Tgi(Backend):
     def _finish_reason(self, call, token, output):
         count, size = len(output.tokens), self._round_size(call)
         if count % size == 0:
-            if count >= call.max_tokens or not self.can_resubmit:
+            if count >= call.max_tokens:
                 return "length"
             try:
                 self._check_length(len(call.prompt_ids) + count, size)
             except Refusal:
                 return "length"
-            output.stop_buffer = ""
             return None
         if token.ends:
             return "eos_token"
@@ -191,10 +210,14 @@ class Tgi(Backend):
             return "stop_sequence"
         return None
 
-    def _text(self, call, given, output):
+    def _round_text(self, output):
         text = output.visible.decode(errors="replace")
         if text.endswith("\ufffd") and self.since("1.1.0"):
             text = ""
+        return text
+
+    def _text(self, call, given, output):
+        text = output.earlier_text + self._round_text(output)
         return call.prompt + text if given.get("return_full_text") else text
 
     def _event(self, call, given, output, reason):
@@ -214,7 +237,7 @@ class Tgi(Backend):
         if given.get("details") or given.get("decoder_input_details"):
             # From 3.0.0 `prefill` stays empty unless the server was started with a flag.
             asked = given.get("decoder_input_details") or not self.since("0.9.0")
-            scored = call.prompt_ids if asked and not self.since("3.0.0") else []
+            scored = call.prompt_ids if asked and (self.scores or not self.since("3.0.0")) else []
             prefill = [
                 {"id": index, "text": self.model.decode([index]), "logprob": -1.5 if at else None}
                 for at, index in enumerate(scored)

@@ -84,7 +84,7 @@ def decode(tgi, body):
     for name, (fits, first_version) in _PARAMETERS.items():
         if name in parameters and tgi.since(first_version):
             if not fits(value := parameters[name]):
-                raise _undecodable(f"parameters.{name}: invalid type")
+                raise _undecodable(f"parameters.{name}: invalid")
             if value is not None:
                 given[name] = _float32(value) if fits is _number else value
     kinds = {"regex": "0.0.0", "json": "0.0.0", "json_object": "2.1.0", "json_schema": "3.3.0"}
@@ -137,7 +137,7 @@ def _check_regex(pattern):
         raise shard_error("regex module unicode properties are not supported.")
     for part in _REGEX_PART.findall(pattern):
         if _LACKING.fullmatch(part):
-            raise shard_error(f"{part!r} is not implemented")
+            raise shard_error(repr(part))
     try:
         re.compile(pattern)
     except re.error:
