@@ -10,6 +10,7 @@ from gateway.core.errors import BackendFault
 from gateway.diagnosis.probes import Finding, Probes, Reply
 from gateway.diagnosis.session import Session, unusable
 from gateway.diagnosis.terminal import heading, printable
+from gateway.dialects.base import notices
 from gateway.models.profile import Profile
 
 SETTINGS = ("backend_token", "dialect", "tokenizer", "backend_model")
@@ -45,6 +46,10 @@ async def examine(settings: Settings, say: Callable[[str], None]) -> bool:
         works = all(one.gateway.status < 500 for finding in findings for one in finding.trials)
         if not works:
             say("It also failed calls from the gateway. See its log before you serve it.")
+        dialect = model.ready().dialect
+        scores = await probes.scores_prompts() if dialect.scoring_flag() else None
+        for notice in notices(dialect, scores):
+            say(printable(f"Note: {notice}"))
         say("\n".join(map(printable, _advice(settings, model.ready()))))
         return works
 

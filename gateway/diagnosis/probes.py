@@ -130,6 +130,11 @@ class Probes:
         empty = trial.bare.status == 200 and not trial.bare.text
         return _finding([trial], {"the text is empty": empty, "logprobs are NaN": trial.bare.nan})
 
+    async def scores_prompts(self) -> bool:
+        parameters = {"max_new_tokens": 1, "decoder_input_details": True}
+        reply = await self._gateway(GENERATE, {"inputs": "1, 2,", "parameters": parameters})
+        return reply.status == 200
+
     async def _formatted(self, question: str, wanted: Json, name: str) -> tuple[Trial, str | None]:
         """The trial, and what is wrong with the bare answer if it is a 200."""
         dialect = self._profile.dialect

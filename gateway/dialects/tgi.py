@@ -92,6 +92,19 @@ class Tgi(Dialect):
         in_rounds = self._cuts_long_calls or (self.can.round_tokens and call.resumable)
         return min(call.max_tokens or ROUND, ROUND) if in_rounds else call.max_tokens
 
+    def advice(self) -> list[str]:
+        most, context = self.facts.max_input or 0, self.facts.context or 0
+        if self._cuts_long_calls and not self.facts.encoder_decoder and most < context - 1:
+            return [
+                f"It makes a long answer {ROUND:,} tokens at a time, each time from the prompt "
+                f"and the answer so far, so an answer may end once those pass {most} tokens. "
+                f"Start it with --max-input-tokens {context - 1}."
+            ]
+        return []
+
+    def scoring_flag(self) -> str | None:
+        return "--enable-prefill-logprobs" if parse_version(self.facts.version) >= (3,) else None
+
     def encode(self, call: Call) -> tuple[str, Json]:
         sampling = call.sampling
         parameters: Json = {

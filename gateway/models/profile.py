@@ -61,12 +61,7 @@ class Profile:
     assistant_guard: Guard  # leaves think and call markers intact
     triggers: tuple[str, ...]
     defaults: Json
-    encoder_decoder: bool
-
-    @property
-    def continues(self) -> bool:
-        """Whether the model writes on from a prompt that ends with part of its answer."""
-        return not self.encoder_decoder
+    encoder_decoder: bool  # it cannot write on from a prompt that ends with part of its answer
 
 
 async def build_profile(
@@ -100,6 +95,9 @@ async def build_profile(
     breaker = MARK if sends_ids else ZERO_WIDTH_SPACE
     controls = spellings | set(MARKER_SHAPE.findall(" ".join(markers.stripped)))
     context = min(filter(None, (options.context_length, facts.context)), default=None)
+    encoder_decoder = files.encoder_decoder or facts.encoder_decoder
+    if not (encoder_decoder or can.token_ids or files.vocabulary) and tokenizing.remote:
+        encoder_decoder = await _closes_its_input(dialect, fetch)
     defaults = options.defaults.model_dump(exclude_none=True)
     identity = [
         options.name,  # two backends may both call their weights /data/model
@@ -109,7 +107,6 @@ async def build_profile(
         *(tokenizing.bos, defaults, options.on_empty, options.template_inputs, options.family),
     ]
     # These count only where they apply, so that other models' stored answers stay hits.
-    encoder_decoder = files.encoder_decoder or facts.encoder_decoder
     identity += ["encoder-decoder"] * encoder_decoder + ["unchecked"] * (not options.nan_check)
     return Profile(
         name=options.name or facts.model_id,
@@ -142,6 +139,12 @@ async def _written_bos(dialect: Dialect, fetch: Fetch, template: ChatTemplate | 
         return ""
     ids = await dialect.tokenize(fetch, opening[0]) or []
     return opening[0] if len(ids) > 1 and ids[0] == ids[1] else ""
+
+
+async def _closes_its_input(dialect: Dialect, fetch: Fetch) -> bool:
+    """An encoder's tokenizer puts an end token after any text."""
+    one, other = [await dialect.tokenize(fetch, text) for text in ("yes", "no")]
+    return bool(one and other and one[-1] == other[-1])
 
 
 async def _probe(dialect: Dialect, fetch: Fetch, files: ModelFiles, bos: str) -> Tokenizing:

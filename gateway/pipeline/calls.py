@@ -57,7 +57,7 @@ async def prepare_calls(job: Job) -> list[Call]:
 def _resumable(job: Job, prompt: Prompt, limit: int | None) -> bool:
     most = job.profile.max_input
     fits = most is None or (prompt.tokens or 0) + (limit or 0) - 1 <= most
-    return fits and job.profile.continues
+    return fits and not job.profile.encoder_decoder
 
 
 def _can_give(job: Job, stop: str) -> bool:

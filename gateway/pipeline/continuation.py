@@ -22,6 +22,7 @@ class Transcript:
         self.text = bytearray()
         self.ids: array[int] | None = array("I")
         self.partial: list[Token] = []
+        self.last: Token | None = None
 
     def add(self, step: Step) -> None:
         """Holds back the leading bytes of a character: a continuation would write them again."""
@@ -33,6 +34,7 @@ class Transcript:
                 break
             self.partial.insert(0, tokens.pop())
         for token in tokens:
+            self.last = token
             self.count += token.span
             self.text += token.text.encode()
             if token.id is None or token.span != 1:
@@ -44,7 +46,7 @@ class Transcript:
 async def call_for_rest(job: Job, call: Call, transcript: Transcript) -> Call | None:
     """The call that continues `call`, or None if the model cannot be given the answer so far."""
     profile = job.profile
-    if not profile.continues:
+    if profile.encoder_decoder:
         return None
     encoder = Encoder(profile, partial(consult, job.model))
     prompt = await encoder.continued(call.prompt, transcript.text.decode(), transcript.ids)

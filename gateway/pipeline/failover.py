@@ -72,6 +72,8 @@ class _Answer:
     async def after_pause(self) -> Call | Cause:
         transcript = self._transcript
         transcript.partial = []
+        if self._may_have_ended():
+            return "eos"
         if transcript.count == self._count_at_last_pause:  # the next round would be no different
             return "length"
         self._count_at_last_pause = transcript.count
@@ -85,12 +87,18 @@ class _Answer:
                 raise fault
             return current
         # A new call would start a grammar from its beginning.
-        if self._call.constraint or not (job.model.options.failover and job.profile.continues):
+        if self._call.constraint or job.profile.encoder_decoder or not job.model.options.failover:
             attempts.blame(fault, midway=True)
             job.broke_off += (attempts.replica,)
         elif await attempts.retry(fault, midway=True) and (rest := await self._rest()):
             return rest
         raise BrokenOff(fault.code, fault.message, fault.detail, fault.retry_after)
+
+    def _may_have_ended(self) -> bool:
+        """TGI reports an end token that closes a round as `length`, and it may be unknown here."""
+        profile, last = self._job.profile, self._transcript.last
+        unknown = not profile.tokenizing.vocabulary
+        return bool(unknown and last and last.special and last.text not in self._call.markers)
 
     async def _rest(self) -> Call | Cause | None:
         transcript, limit = self._transcript, self._call.max_tokens

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.backends.script import Fault, Raw, Token, special
 from tests.support.backends.tgi import ROUND, VERSIONS, Tgi, unflagged
-from tests.support.model import BOS, CHATML, END_OF_TEXT, END_OF_TURN, chatml, tiny_model
+from tests.support.model import BOS, CHATML, END_OF_TEXT, END_OF_TURN, SECOND_END, chatml, tiny_model
 from tests.support.served import PLAIN, serve_many
 
 LATEST = VERSIONS[-1]
@@ -274,9 +274,10 @@ def test_a_stop_across_two_rounds(fleet, stream):
     assert served.chat(stop="STOP", stream=stream).outcome == (" la" * (ROUND - 1), "stop")
 
 
-def test_an_end_token_on_a_round_boundary_ends_the_answer(fleet, stream):
-    served = fleet[LATEST]
-    served.backend.play(*[" la"] * (ROUND - 1), special(END_OF_TURN, ends=True), "more")
+@pytest.mark.parametrize("model", [LATEST, f"{LATEST}-bare"])
+def test_an_end_token_on_a_round_boundary_ends_the_answer(fleet, model, stream):
+    served = fleet[model]
+    served.backend.play(*[" la"] * (ROUND - 1), special(SECOND_END, ends=True), "more")
     assert served.chat(stream=stream).outcome == (" la" * (ROUND - 1), "stop")
 
 
