@@ -7,7 +7,15 @@ import pytest
 
 from tests.support.backends.script import Fault, Raw, Token, special
 from tests.support.backends.tgi import ROUND, VERSIONS, Tgi, unflagged
-from tests.support.model import BOS, CHATML, END_OF_TEXT, END_OF_TURN, SECOND_END, chatml, tiny_model
+from tests.support.model import (
+    BOS,
+    CHATML,
+    END_OF_TEXT,
+    END_OF_TURN,
+    SECOND_END,
+    chatml,
+    tiny_model,
+)
 from tests.support.served import PLAIN, serve_many
 
 LATEST = VERSIONS[-1]

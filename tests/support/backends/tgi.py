@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from tests.support.backends import tgi_validation as validation
 from tests.support.backends.base import Backend, Refusal, finite
-from tests.support.backends.script import NAN, Fault, Token, special
+from tests.support.backends.script import EOS, NAN, Fault, Token, special
 from tests.support.model import END_OF_TEXT, SPECIAL_TOKENS, VOCABULARY
 
 VERSIONS = ("0.8.2", "1.4.5", "2.0.2", "2.4.1", "3.0.1", "3.3.6-dev0")
@@ -120,7 +120,7 @@ class Tgi(Backend):
             exchange.begin_stream()
         output, reason = _Output(), None
         while not reason:
-            token = await anext(tokens)
+            token = await anext(tokens, EOS)
             if call.sampling["temperature"] < NAN_TEMPERATURE:
                 token = special(END_OF_TEXT, logprob=NAN)
             output.add(token, given.get("top_n_tokens", 0))
