@@ -10,7 +10,7 @@ from tests.support import recordings
 from tests.support.backends.script import NAN, special
 from tests.support.backends.tgi import Tgi
 from tests.support.model import END_OF_TEXT
-from tests.support.served import PLAIN, serve_many
+from tests.support.served import PLAIN, serve, serve_many
 
 VERSIONS = {"2.4.1": "2.4.1", "3.3.7": "3.3.6-dev0"}  # as tagged, and as it calls itself
 RECORDED = {tag: recordings.load(f"tgi-{tag}") for tag in VERSIONS}
@@ -134,3 +134,28 @@ def test_the_gateway_reads_the_real_reply(fleet, tag, name):
     )
     result = answer.error["code"] if answer.error else answer.outcome
     assert result == RESULTS[name.removesuffix("-stream")]
+
+
+def test_the_five_failures_on_the_bare_server():
+    rows = recordings.load("tgi-3.3.7-smollm2")
+    said = {name: recordings.records(row["response"])[0] for name, row in rows.items()}
+    assert said["no-template"]["generated_text"] == ""
+    assert rows["open-regex"]["response"]["status"] == 200
+    assert "Code:" not in said["open-regex"]["generated_text"]
+    assert said["stop"]["generated_text"] == " 5, 6, 7"
+    assert "model_dtype" not in said["info"] and rows["null-flag"]["response"]["status"] == 422
+    # In float32 the logits overflow only at a far lower temperature than in float16.
+    assert said["temperature-1e-4"]["generated_text"]
+    assert said["temperature-1e-40"]["generated_text"] == ""
+    assert {one["logprob"] for one in said["temperature-1e-40"]["details"]["tokens"]} == {None}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_flan_t5_gives_tgis_own_text(stream):
+    rows = recordings.load("tgi-3.3.7-flan-t5")
+    row = rows["translate-stream" if stream else "translate"]
+    info = {"model_id": "/data/model", "model_pipeline_tag": "text2text-generation"}
+    with serve(Tgi(info=info), **PLAIN) as served:
+        served.backend.play(recordings.replayed(row))
+        own_text = recordings.records(row["response"])[-1]["generated_text"]
+        assert served.complete(stream=stream).text == own_text == "Das Haus ist kleine."
