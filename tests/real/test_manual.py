@@ -15,7 +15,7 @@ from tests.support.commands import run_command
 from tests.support.gateway import REPOSITORY, run_gateway
 from tests.support.programs import program
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 # These have tests of their own, with a cluster and a harness.
 GENERAL = [page for page in PAGES if page.stem not in ("deployment", "evaluation")]
 ADDRESS = "http://127.0.0.1:8000"
