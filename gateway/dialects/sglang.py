@@ -137,6 +137,11 @@ class SGLang(Dialect):
                 "Start SGLang without --allow-auto-truncate, or it spends time on cut prompts "
                 "whose answers the gateway has to refuse."
             )
+        if server["grammar_backend"] == "outlines":
+            lines.append(
+                "Start SGLang with --grammar-backend xgrammar, or the gateway cannot send its own "
+                "grammars, which keep JSON answers from running on."
+            )
         uno = server["speculative_algorithm"] == "UNO"  # which cannot be deterministic
         if "seed" not in self.can.hints and self._version >= (0, 5, 3) and not uno:
             lines.append("Start SGLang with --enable-deterministic-inference, or it ignores seed.")
@@ -202,7 +207,7 @@ class SGLang(Dialect):
         return parameters
 
     def constraint(self, format: Format) -> Json:
-        return fields.for_sglang(format)
+        return fields.for_sglang(format, gbnf=self._server["grammar_backend"] != "outlines")
 
     def decoder(self, call: Call) -> Decoder:
         return _Decoder(call, self._needs_logprobs(call), self._ids_follow_text)

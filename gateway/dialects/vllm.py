@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from gateway.core.errors import (
@@ -36,6 +37,13 @@ _OVER_CONTEXT = re.compile(r"maximum context length is (\d+) tokens.*?(\d+) inpu
 _FILLS_CONTEXT = re.compile(r"prompt \(length (\d+)\).*?maximum model length of (\d+)")
 _OVER_LOGPROBS = re.compile(r"logprobs of \d+, which is greater than max allowed: (\d+)")
 _RUST = "vllm-frontend-rs"  # the `owned_by` of the Rust front end
+
+
+@dataclass
+class _Seen:
+    """What only an answer shows of a server's flags. It is no part of what the server is."""
+
+    omits_cached_tokens: bool = field(default=False, compare=False)
 
 
 class Vllm(Dialect):
@@ -75,19 +83,34 @@ class Vllm(Dialect):
             version = (await fetch("/version", None) or {}).get("version", "unknown")
         root = base.get("root") or base["id"]
         weights = [root, cards[name]["root"]] if cards[name].get("parent") else [root]
+        extra = {"rust": base["owned_by"] == _RUST, "gbnf": True, "seen": _Seen()}
         facts = Facts(
             model_id=name,
             version="unknown" if version.startswith("0.1.dev") else version,  # built with no tags
             revision="+".join(map(last_part, weights)),  # a served name can outlive its weights
             repository=root,
             context=base["max_model_len"],
-            extra={"rust": base["owned_by"] == _RUST},
+            extra=wanted.known.extra if wanted.known else extra,
         )
         return cls(facts)
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self._gives_ids = parse_version(facts.version) >= (0, 10, 2)
+
+    def advice(self) -> list[str]:
+        lines = []
+        always_counts = parse_version(self.facts.version) >= (0, 35)  # older ones leave out a 0
+        if always_counts and self.facts.extra["seen"].omits_cached_tokens:
+            lines.append(
+                "Start vLLM with --enable-prompt-tokens-details, or usage has no cached_tokens."
+            )
+        if not self.facts.extra["gbnf"]:
+            lines.append(
+                "Start vLLM with --structured-outputs-config.backend auto, or the gateway cannot "
+                "send its own grammars, which keep JSON answers from running on."
+            )
+        return lines
 
     def _needs_logprobs(self, call: Call) -> bool:
         """Without them, only ids and the vocabulary can tell which tokens were written."""
@@ -136,15 +159,19 @@ class Vllm(Dialect):
         return "/v1/completions", body | (call.constraint or {})
 
     def constraint(self, format: Format) -> Json:
-        return fields.for_vllm(format)
+        return fields.for_vllm(format, gbnf=self.facts.extra["gbnf"])
 
     def decoder(self, call: Call) -> Decoder:
-        return _Decoder(call, self._needs_logprobs(call), self.facts.extra["rust"])
+        return _Decoder(call, self._needs_logprobs(call), self)
 
     def error(self, status: int, reply: Any) -> GatewayError:
         message = _message(reply)
         if status == 404 and "The model `" in message and f"`{self.facts.model_id}`" not in message:
             return invalid("adapter_id", "The backend has no such adapter. Load it there first.")
+        if "does not support grammar specifications" in message:
+            # Nothing else shows which grammar backend it has. The retry is written anew.
+            self.facts = replace(self.facts, extra={**self.facts.extra, "gbnf": False})
+            return backend_error("takes no grammars, so it will get JSON schemas from now on")
         return _error(status, message)
 
     async def tokenize(self, fetch: Fetch, text: str, plain: bool = False) -> list[int] | None:
@@ -183,10 +210,12 @@ def _error(status: int, message: str) -> GatewayError:
 class _Decoder(Decoder):
     """A stream's usage comes after its end, so the last tokens wait for it."""
 
-    def __init__(self, call: Call, has_logprobs: bool, rust: bool) -> None:
+    def __init__(self, call: Call, has_logprobs: bool, dialect: Vllm) -> None:
         super().__init__(call)
         self._has_logprobs = has_logprobs
-        self._rust = rust
+        self._error = dialect.error
+        self._rust: bool = dialect.facts.extra["rust"]
+        self._seen: _Seen = dialect.facts.extra["seen"]
         self._aligner = Aligner(call, has_logprobs)
         self._may_echo = call.prompt.text.endswith(BROKEN)
         self._held: list[Token] = []
@@ -194,7 +223,7 @@ class _Decoder(Decoder):
 
     def event(self, event: Any) -> Step:
         if "error" in event:
-            raise _error(event["error"]["code"], _message(event))
+            raise self._error(event["error"]["code"], event)
         if not event["choices"]:
             return self._last_step(event["usage"]) if self._cause else Step([])
         choice = event["choices"][0]
@@ -228,11 +257,12 @@ class _Decoder(Decoder):
 
     def _last_step(self, usage: Json) -> Step:
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        self._seen.omits_cached_tokens = cached is None
         return Step(self._held, self._cause, usage["prompt_tokens"], cached_tokens=cached)
 
     def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:
         if "error" in reply:
-            raise _error(reply["error"]["code"], _message(reply))
+            raise self._error(reply["error"]["code"], reply)
         choice = reply["choices"][0]
         self._read(choice)
         step = self._last_step(reply["usage"])

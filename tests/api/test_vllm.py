@@ -1,14 +1,20 @@
 """What only vLLM does."""
 
+import asyncio
+
 import pytest
 
-from tests.support.backends.script import Gate, Raw, Token, special
+from gateway.core.request import Call, Prompt, Sampling
+from gateway.dialects.base import Wanted
+from gateway.dialects.vllm import Vllm as Dialect
+from tests.support.backends.script import NAN, Framing, Gate, Raw, Token, special
 from tests.support.backends.vllm import Vllm
 from tests.support.model import CHATML, END_OF_TURN, FILENAME, SPECIAL_TOKENS, TOKEN_IDS
 from tests.support.served import PLAIN, serve_many
 from tests.support.waiting import eventually
 
 NO_FILES = "/models/weights"
+REPLACEMENT = [b"\xef", b"\xbf", b"\xbd"]
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +26,12 @@ def fleet():
         "chosen": (Vllm(names=("tiny", "alias")), {"backend_model": "alias"}),
         "no-files": (Vllm(root=NO_FILES), {"chat_template": CHATML}),
         "old": Vllm("0.10.2"),
+        "oldest": (Vllm("0.8.5"), {"nan_check": False}),
+        "outlines": (Vllm(), {"retries": 1, "health_interval": 60}),
+        "rust": Vllm(rust=True),
+        "rust-by-name": (Vllm(rust=True), {"dialect": "vllm"}),
+        "unchecked": (Vllm(), {"nan_check": False}),
+        "unchecked-no-files": (Vllm(root=NO_FILES), {"nan_check": False}),
         "keyed": (Vllm(token="sesame"), {"backend_token": "sesame"}),
         "cached": (Vllm(), {"cache": "all"}),
     }
@@ -67,7 +79,7 @@ def test_an_answer_that_it_gave_up_is_an_error(fleet, reason, calls):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 100])
-@pytest.mark.parametrize("name", ["plain", "no-files"])
+@pytest.mark.parametrize("name", ["plain", "no-files", "rust", "oldest"])
 def test_records_of_several_tokens(fleet, name, size):
     served = fleet[name]
     served.backend.tokens_per_record = size
@@ -141,3 +153,105 @@ def test_other_weights_under_the_same_name_do_not_share_answers(fleet):
     assert [served.complete("Same").cache for _ in range(2)] == ["miss", "hit"]
     served.backend.root = NO_FILES
     eventually(lambda: served.complete("Same").headers.get("x-cache") == "miss")
+
+
+@pytest.mark.parametrize("name", ["oldest", "rust", "rust-by-name"])
+def test_other_versions_and_front_ends_are_served(fleet, name, stream):
+    answer = fleet[name].complete("Hello", stream=stream)
+    assert (answer.outcome, answer.counts) == (("Hello world", "stop"), (1, 3))
+
+
+@pytest.mark.parametrize("name", ["plain", "rust"])
+def test_a_regex_may_end_in_the_replacement_character(fleet, name, stream):
+    served = fleet[name]
+    served.backend.play("a", *REPLACEMENT)
+    wanted = {"type": "regex", "value": "a\ufffd"}
+    assert served.chat(response_format=wanted, stream=stream).outcome == ("a\ufffd", "stop")
+
+
+@pytest.mark.parametrize("name", ["plain", "no-files", "rust"])
+def test_a_prompt_that_ends_in_the_replacement_character_is_not_repeated(fleet, name, stream):
+    served = fleet[name]
+    assert served.complete("a\ufffd secret\ufffd", stream=stream).text == "Hello world"
+
+
+def test_nan_that_the_rust_front_end_writes_as_the_floor(fleet, stream):
+    served = fleet["rust"]
+    served.backend.play("a", Token("!", NAN))
+    assert served.chat(stream=stream).error["code"] == "nan_output"
+
+
+@pytest.mark.parametrize("name", ["plain", "rust"])
+@pytest.mark.parametrize("fields", [{}, {"stop": "o w"}, {"max_tokens": 1}], ids=str)
+def test_cached_tokens_however_the_answer_ends(fleet, name, stream, fields):
+    served = fleet[name]
+    served.backend.cached_tokens = 3
+    served.backend.framing = Framing(write_size=40)  # so that no read brings two records
+    usage = served.chat(stream=stream, **fields).usage
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 3
+
+
+def test_no_cached_tokens_are_made_up(fleet, stream):
+    assert not fleet["plain"].chat(stream=stream).usage.get("prompt_tokens_details")
+
+
+@pytest.mark.parametrize("size", [1, 2, 100])
+def test_without_the_nan_check_ids_stand_in_for_logprobs(fleet, stream, size):
+    served = fleet["unchecked"]
+    served.backend.tokens_per_record = size
+    served.backend.play(" cat", b"\xe2\x82", b"\xac", special(FILENAME), " la", Gate())
+    answer = served.chat(stream=stream, max_tokens=5, stop=FILENAME + " la")
+    assert (answer.outcome, answer.counts[1]) == ((" cat€", "stop"), 5)
+    assert "logprobs" not in served.backend.call.body
+
+
+@pytest.mark.parametrize("name", ["oldest", "unchecked-no-files"])
+def test_logprobs_are_still_asked_for_where_nothing_else_spells_a_token(fleet, name):
+    served = fleet[name]
+    served.backend.play("a", special(FILENAME), "b")
+    assert served.complete(stop=FILENAME).outcome == ("a", "stop")
+    assert served.backend.call.body["logprobs"] == 0
+
+
+def test_its_own_fields_are_sent_only_when_given(fleet):
+    given = {"ignore_eos": True, "min_tokens": 2, "cache_salt": "pepper"}
+    served = fleet["plain"]
+    served.chat()
+    answer = served.chat(max_tokens=3, **given)
+    without, sent = (call.body for call in served.backend.calls)
+    assert not without.keys() & given.keys() and "x-gateway-ignored" not in answer.headers
+    assert (sent["ignore_eos"], sent["min_tokens"]) == (True, 2) and sent["cache_salt"]
+
+
+def test_a_salt_that_an_old_version_would_drop_is_named(fleet):
+    assert fleet["oldest"].chat(cache_salt="pepper").headers["x-gateway-ignored"] == "cache_salt"
+
+
+@pytest.mark.parametrize(
+    ("version", "details", "advised"),
+    [("0.35.0", None, True), ("0.35.0", {"cached_tokens": 0}, False), ("0.11.0", None, False)],
+)
+def test_an_answer_shows_that_a_flag_is_missing(version, details, advised):
+    routes = Vllm(version).routes()
+
+    async def fetch(path, body):
+        return routes.get(f"GET {path}", lambda body: None)(body)
+
+    dialect = asyncio.run(Dialect.detect(fetch, Wanted()))
+    assert dialect.advice() == []
+    choice = {"text": "", "token_ids": [], "finish_reason": "length"}
+    reply = {"choices": [choice], "usage": {"prompt_tokens": 1, "prompt_tokens_details": details}}
+    dialect.decoder(Call(Prompt("Hi"), Sampling(), 1)).whole(reply, {})
+    later = asyncio.run(Dialect.detect(fetch, Wanted(known=dialect.facts)))
+    assert ("--enable-prompt-tokens-details" in "".join(later.advice())) == advised
+    assert later.facts == asyncio.run(Dialect.detect(fetch, Wanted())).facts
+
+
+def test_a_server_that_takes_no_grammar_gets_the_schema(fleet):
+    served = fleet["outlines"]
+    served.backend.takes_gbnf = False
+    served.backend.play("{}")
+    for stream in (True, False):
+        assert served.chat(response_format={"type": "json_object"}, stream=stream).text == "{}"
+    sent = [list(call.body["structured_outputs"]) for call in served.backend.calls]
+    assert sent == [["grammar"], ["json"], ["json"]]
