@@ -15,6 +15,7 @@ from gateway.grammar.regex import EMPTY, Chars, Choice, Node, Repeat, Sequence, 
 _COMMA = '"," " "?'
 _BACKSLASH = regex.text("\\")
 _REST = (Repeat(strings.CHAR, 0, None), strings.QUOTE)
+_LONG = 2000  # characters; llama.cpp refuses to repeat a part that holds this many groups
 _MAX_CHAIN = 64  # optional properties kept in order; an engine's parser recurses on each
 # xgrammar reads its vocabulary once for each letter that other keys are compared with. Past the
 # first of these totals fewer letters are compared; past the second, only as keys are written.
@@ -100,14 +101,9 @@ class _Writer:
 
     def _object(self, node: Json) -> str:
         """Built from its end: `rest` is the rule for one member or more, and then the brace."""
-        required = set(node.get("required", ()))
-        members = {
-            name: self._member(strings.literal(name), one)
-            for name, one in structure.named(node).items()
-        }
         rest = self._others(node)
         may_end = True
-        for choices, needed in reversed(list(_steps(members, required))):
+        for choices, needed in reversed(list(self._steps(node))):
             after = _onward(rest, may_end)
             here = f"{choices} {after}"
             rest = self._rule(here if needed or not rest else f"{here} | {rest}")
@@ -116,6 +112,23 @@ class _Writer:
             return f'"{{" {_CLOSE}'
         empty = may_end and not node.get("minProperties")
         return f'"{{" ({rest} | {_CLOSE})' if empty else f'"{{" {rest}'
+
+    def _steps(self, node: Json) -> Iterator[tuple[str, bool]]:
+        """What may come at each place in an object, and whether it must."""
+        named, required = structure.named(node), set(node.get("required", ()))
+        for needed, names in groupby(named, required.__contains__):
+            run = [(name, named[name]) for name in names]
+            if not needed and len(named) - len(required) > _MAX_CHAIN:
+                members = [self._member(*group) for group in structure.grouped(run)]
+                choice = f"({' | '.join(members)})"
+                choice = self._rule(choice) if self._llamacpp else choice
+                yield f"{choice} {_more(choice, 0, None)}", False
+                continue
+            members = [self._member(strings.literal(name), one) for name, one in run]
+            if needed:
+                yield f" {_COMMA} ".join(members), True
+            else:
+                yield from ((member, False) for member in members)
 
     def _others(self, node: Json) -> str:
         names = list(node.get("properties", ()))
@@ -181,7 +194,7 @@ class _Writer:
                 # llama.cpp multiplies a count by the groups that it repeats, and llguidance
                 # loses the brackets between two repeats.
                 counted = max(least, most or 0) > 1 and not isinstance(part, Chars)
-                if counted or isinstance(part, Repeat):
+                if counted or isinstance(part, Repeat) or len(body) > _LONG:
                     body = self._rule(body)
                 return body + quantifier(least, most)
 
@@ -195,20 +208,6 @@ class _Writer:
 
     def _all(self, parts: list[Node]) -> str:
         return " ".join(map(self._spell, parts))
-
-
-def _steps(members: dict[str, str], required: set[str]) -> Iterator[tuple[str, bool]]:
-    """What may come at each place in an object, and whether it must."""
-    in_order = len(members) - len(required) <= _MAX_CHAIN
-    for needed, names in groupby(members, required.__contains__):
-        run = [members[name] for name in names]
-        if needed:
-            yield f" {_COMMA} ".join(run), True
-        elif in_order:
-            yield from ((member, False) for member in run)
-        else:
-            choice = f"({' | '.join(run)})"
-            yield f"{choice} {_more(choice, 0, None)}", False
 
 
 def _onward(rest: str, may_end: bool) -> str:

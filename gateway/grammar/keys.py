@@ -1,7 +1,7 @@
 """Keys other than an object's properties, so that a property cannot come back with another type.
 
 Each character of a name that is compared costs an engine a pass over its vocabulary. So only the
-first `depth` characters are, and then the last one: a key that agrees in those is ruled out too.
+first `depth` characters are, and then the last one or two: a key that agrees in those is out too.
 """
 
 import json
@@ -27,6 +27,12 @@ def short_other_key(names: Iterable[str], depth: int) -> Node:
     return then(QUOTE, either([leaving, *staying]), QUOTE) if spelled else STRING
 
 
+def unlike(names: Iterable[str], others: Iterable[str], depth: int) -> list[str]:
+    """Those of `names` that can be ruled out without ruling out one of `others`."""
+    starts = {(other[:depth], other[-1:]) for other in others}
+    return [name for name in names if (name[:depth], name[-1:]) not in starts]
+
+
 def _spelled(names: Iterable[str]) -> set[str]:
     texts = (json.dumps(name, ensure_ascii=False)[1:-1] for name in names)
     return {name for name in texts if not any(map(unwritable, name))}
@@ -41,8 +47,12 @@ def _ways(names: set[str], depth: int, rest: Node | None, end: Node | None) -> l
     ways = [] if end is None or "" in names else [end]
     longer = sorted(filter(None, names))
     if longer and not depth:
-        unlike = then(Repeat(_but(""), 0, None), _but(name[-1] for name in longer))
-        return ways if end is None else [*ways, then(unlike, end)]
+        lasts = sorted({name[-1] for name in longer})
+        endings = [_but(lasts)]
+        if len(longer) == 1 and len(name := longer[0]) > 1 and "\\" not in name:
+            endings.append(then(_but(name[-2]), text(name[-1])))
+        ending = then(Repeat(_but(""), 0, None), either(endings))
+        return ways if end is None else [*ways, then(ending, end)]
     branches: dict[str, set[str]] = {}
     for name in longer:
         branches.setdefault(name[0], set()).add(name[1:])

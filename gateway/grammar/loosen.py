@@ -20,6 +20,7 @@ MAX_COUNT = strings.MAX_COUNT
 _MAX_BOUND = 1e19  # a number has at most 20 digits in any case
 _BUDGET = 2_000_000  # about the characters read and written; past it, parts are left free
 _MAX_DEPTH = 24
+_FEW_PROPERTIES = 8
 _IMPLIED = {"properties": "object", "required": "object", "additionalProperties": "object"}
 _IMPLIED |= {"patternProperties": "object"}
 _IMPLIED |= {"items": "array", "prefixItems": "array", "pattern": "string"}
@@ -39,6 +40,8 @@ class _Loosener:
         self._root = root
         self._arguments = arguments
         self._old_draft = bool(re.search("draft-0[467]", str(root.get("$schema"))))
+        self._small = _count_properties(root) <= _FEW_PROPERTIES
+        self._published = bool(root.keys() & {"$schema", "$id", "id"})
         self._left = _BUDGET
         self._names: dict[int, str] = {}
         self._targets: list[tuple[str, Any]] = []
@@ -148,14 +151,18 @@ class _Loosener:
     def _is_closed(self, node: Json) -> bool:
         """Whether to allow only the named properties, though the schema does not say so.
 
-        A small model that may add keys often adds them until the token limit.
+        A small model that may add keys often adds them until the token limit. A schema that was
+        written for one request seldom means to allow them; one that describes a file format does.
         """
         named = node.get("properties", {})
-        if not named or "patternProperties" in node or _needs_more(node, len(named)):
+        usable = sum(one not in (False, merge.NEVER) for one in named.values())
+        if not usable or "patternProperties" in node or _needs_more(node, usable):
             return False
         if "unevaluatedProperties" in node:
             return node["unevaluatedProperties"] is False
-        return self._arguments or named.keys() == set(node.get("required", ()))
+        all_required = named.keys() == set(node.get("required", ()))
+        # Any two signs of the first kind will do.
+        return self._arguments or all_required + self._small + (not self._published) >= 2
 
     def _array(self, node: Json, depth: int) -> Json | None:
         counts = _counts(node, "minItems", "maxItems")
@@ -169,6 +176,14 @@ class _Loosener:
             return {"items": _either([*fixed, self._visit(rest, depth)])} | counts
         rest = False if len(fixed) == counts.get("maxItems") else self._visit(rest, depth)
         return ({"prefixItems": fixed} if fixed else {}) | {"items": rest} | counts
+
+
+def _count_properties(part: Any) -> int:
+    if isinstance(part, list):
+        return sum(map(_count_properties, part))
+    if not isinstance(part, dict):
+        return 0
+    return len(as_dict(part.get("properties"))) + sum(map(_count_properties, part.values()))
 
 
 def _needs_more(node: Json, named: int) -> bool:

@@ -11,6 +11,7 @@ from gateway.grammar import regex, strings, structure
 _MAX_BOUND = 2**31 - 2  # older llama.cpp reads bounds as 32-bit integers
 # Beside other keys, the converter writes names into classes without escaping them.
 _SAFE_NAME = re.compile(r"[\w $@#%&*+./:<=>?!()|~,;'{}-]*", re.ASCII)
+_MAX_LETTERS = 1900  # each makes a rule, and it drops a grammar that repeats 2,000
 
 # llama.cpp b9222 reads {} as "any object".
 _ANY: Json = {"anyOf": [*structure.SCALARS, {"type": "array"}, {"type": "object"}]}
@@ -57,7 +58,9 @@ class _Writer:
             return {}
         others = [node["additionalProperties"], *node.get("patternProperties", {}).values()]
         others = [one for one in others if one is not False]
-        if named and not (self._detailed and all(map(_SAFE_NAME.fullmatch, named))):
+        letters = "".join(named)
+        safe = len(letters) <= _MAX_LETTERS and _SAFE_NAME.fullmatch(letters)
+        if named and not (self._detailed and safe):
             others = []
         extra = self._either(others) if others else False
         if not named and extra == _ANY:

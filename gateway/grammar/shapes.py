@@ -13,7 +13,7 @@ from gateway.grammar.structure import COLON, COMMA
 
 Inside = Callable[[Json], Node]  # writes a value that an object or array holds
 
-FREE_DEPTH = 6  # of the brackets in a value that is left free
+FREE_DEPTH = 8  # of the brackets in a value that is left free
 _MAX_COUNT = 64  # TGI scans the vocabulary once for each counted character or item
 _KEY_DEPTH = 3
 _ALL = frozenset(TYPES)
@@ -152,6 +152,7 @@ class LeanObject:
         apart = [name for name in optional if name in kept or name not in named]
         if not structure.is_open(node) and len(kept) == len(named):
             apart = []
+        apart = keys.unlike(apart, named.keys() - kept, _KEY_DEPTH)
         other_key = keys.short_other_key(apart, _KEY_DEPTH)
         # Each step is a choice of members, and how often it is taken.
         self._steps: list[tuple[list[tuple[Node, Json]], int, int | None]] = []
@@ -162,7 +163,7 @@ class LeanObject:
                 self._steps += [([(strings.literal(k), v)], needed, 1) for k, v in members]
             else:
                 dropped: list[tuple[Node, Json]] = [(other_key, {})] * (len(members) < len(run))
-                self._steps.append((_grouped(members) + dropped, 0, None))
+                self._steps.append((structure.grouped(members) + dropped, 0, None))
         if others := structure.unnamed(node, other_key):
             last = self._steps.pop()[0] if self._steps and self._steps[-1][2] is None else []
             self._steps.append((last + [one for one in others if one not in last], 0, None))
@@ -179,10 +180,3 @@ class LeanObject:
             parts.append(structure.repeat(then(before, choice), least, most))
             gap = COMMA if least or gap == COMMA else _GAP
         return _braced(then(*parts))
-
-
-def _grouped(members: list[tuple[str, Json]]) -> list[tuple[Node, Json]]:
-    groups: dict[str, tuple[list[str], Json]] = {}
-    for name, value in members:
-        groups.setdefault(str(value), ([], value))[0].append(name)
-    return [(either(map(strings.literal, names)), value) for names, value in groups.values()]

@@ -4,7 +4,7 @@ from typing import Any
 
 from gateway.core.request import Json
 from gateway.grammar import strings
-from gateway.grammar.regex import EMPTY, Node, Repeat, maybe, text, then
+from gateway.grammar.regex import EMPTY, Node, Repeat, either, maybe, text, then
 
 # The only blanks are one after a comma and one after a colon, so a model cannot get stuck in them.
 BLANK = maybe(text(" "))
@@ -49,6 +49,14 @@ def unnamed(node: Json, other_key: Node) -> list[tuple[Node, Json]]:
     if is_open(node):
         kinds.append((other_key, node["additionalProperties"]))
     return kinds
+
+
+def grouped(members: list[tuple[str, Json]]) -> list[tuple[Node, Json]]:
+    """The keys that go with each different value."""
+    groups: dict[str, tuple[list[str], Json]] = {}
+    for name, value in members:
+        groups.setdefault(str(value), ([], value))[0].append(name)
+    return [(either(map(strings.literal, names)), value) for names, value in groups.values()]
 
 
 def contents(node: Json) -> list[Json]:

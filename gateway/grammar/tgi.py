@@ -92,7 +92,7 @@ class _Writer:
             elif node.get("type") in ("array", "object"):
                 height = 1 + max(map(self._height, structure.contents(node)), default=0)
             else:
-                height = 0 if "type" in node else shapes.FREE_DEPTH - 2
+                height = 0 if "type" in node else shapes.FREE_DEPTH
             self._heights[id(node)] = node, height
         return self._heights[id(node)][1]
 
@@ -125,7 +125,7 @@ class _Writer:
         if kind is None:
             return shapes.anything()
         if node in (structure.FREE_ARRAY, structure.FREE_OBJECT):
-            return shapes.free(kind, 2)
+            return shapes.free(kind, 1 if depth else 2)
         inside = partial(self.whole, depth=depth + 1)
         if kind == "array":
             return shapes.array(node, inside, True)
@@ -170,17 +170,20 @@ class _Writer:
         yield shapes.free("object", 1)
 
     def _unions(self, node: Json, room: int, depth: int) -> Iterator[Node]:
-        if (inside := self._shared(node["anyOf"], room, depth)) is not None:
-            yield either(map(inside, node["anyOf"]))
-        # Too many branches. One object that has the properties of all still binds names and types.
-        options = [
-            self._definitions[target(one["$ref"])] if "$ref" in one else one
-            for one in node["anyOf"]
-        ]
+        options = [self._resolved(one) for one in node["anyOf"]]
         objects = [one for one in options if one.get("type") == "object"]
+        if (inside := self._shared(node["anyOf"], room, depth)) is not None:
+            branches = list(map(inside, node["anyOf"]))
+            bare = {id(tree) for tree in (shapes.free("object", 1), *map(self._least, objects))}
+            if len(objects) < 2 or bare.isdisjoint(map(id, branches)):
+                yield either(branches)
+        # Too many branches. One object that has the properties of all still binds names and types.
         if len(objects) > 1:
             others = [one for one in options if one.get("type") != "object"]
             yield self.fitted({"anyOf": [structure.united(objects), *others]}, room, depth)
+
+    def _resolved(self, node: Json) -> Json:
+        return self._resolved(self._definitions[target(node["$ref"])]) if "$ref" in node else node
 
     def _shared(self, values: list[Json], room: int, depth: int) -> shapes.Inside | None:
         """Divides the room evenly, but none gets more than it needs or less than its type."""

@@ -253,4 +253,4 @@ def test_allowed_tools_narrows_the_grammar_and_not_the_prompt(fleet):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools(NOW)}}
     assert turn(served, False, tools=tools(), tool_choice=choice).outcome[1] == [("now", {})]
     assert "add" in served.backend.call.prompt
-    assert '"add"' not in json.dumps(served.backend.call.grammar)
+    assert "now" in served.backend.call.grammar and "add" not in served.backend.call.grammar

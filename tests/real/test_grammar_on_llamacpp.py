@@ -103,3 +103,9 @@ def assert_begins_an_object(url, schema):
     text, cut = generate(url, format, 4)
     assert text.lstrip().startswith("{"), text
     assert compile_check(format).problem(text, cut) is None, text
+
+
+def test_a_very_wide_object_is_not_dropped(llamacpp_url):
+    names = [f"{number * 7919:x}_property" for number in range(2500)]
+    schema = {"properties": {name: {"type": "null"} for name in names}}
+    assert_begins_an_object(llamacpp_url, schema)
