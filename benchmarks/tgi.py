@@ -14,8 +14,8 @@ import uvloop
 
 from gateway.core.errors import SetupError
 from gateway.core.request import Json
-from gateway.models.files import load_files
-from gateway.models.vocabulary import Vocabulary
+from gateway.raw.model.files import load_files
+from gateway.raw.model.vocabulary import Vocabulary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 2**23  # far beyond the real model's, so that a 10 MB prompt fits

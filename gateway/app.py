@@ -11,15 +11,15 @@ from time import monotonic
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from gateway.api.keys import Keyring
-from gateway.api.limits import Limiter
-from gateway.api.router import Router, shutting_down
+from gateway.access.keys import Keyring
+from gateway.access.limits import Limiter
+from gateway.api.http.router import Router, shutting_down
 from gateway.api.service import Service
 from gateway.cache.stores import MemoryStore, RedisStore
 from gateway.config.settings import Settings
-from gateway.models.catalog import Catalog
-from gateway.models.model import Model
-from gateway.pipeline.answers import Pipeline
+from gateway.catalog import Catalog
+from gateway.raw.generator import Model
+from gateway.pipeline.assembly import Pipeline
 
 log = logging.getLogger("gateway")
 

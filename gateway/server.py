@@ -25,7 +25,7 @@ from prometheus_client.multiprocess import mark_process_dead
 from gateway.app import App
 from gateway.config.settings import Settings
 from gateway.core.errors import SetupError
-from gateway.models.model import Model
+from gateway.raw.generator import Model
 from gateway.protocol import Protocol
 from gateway.telemetry import configure_logging
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from gateway import __version__
 from gateway.core.errors import STATUS, GatewayError, SetupError
 from gateway.core.events import Steps
-from gateway.core.request import Call, Json
+from gateway.core.request import BackendCall, Json
 from gateway.telemetry import Report
 from gateway.upstream.replica import Replica, Witness
 
@@ -89,7 +89,7 @@ class RequestSpan:
         self._span.end()
 
     async def send(
-        self, replica: Replica, call: Call, headers: bytes, deadline: float, witness: Witness | None
+        self, replica: Replica, call: BackendCall, headers: bytes, deadline: float, witness: Witness | None
     ) -> Steps:
         """One backend call, in a span whose context the backend is given."""
         attributes = _asked(replica, call)
@@ -117,7 +117,7 @@ class RequestSpan:
             span.end()
 
 
-def _asked(replica: Replica, call: Call) -> Json:
+def _asked(replica: Replica, call: BackendCall) -> Json:
     assert replica.dialect
     address = urlsplit(replica.endpoint.url)
     attributes = {

@@ -12,8 +12,8 @@ from pydantic.fields import FieldInfo
 from gateway.config.settings import Key, ModelOptions, Settings
 from gateway.config.sources import LISTS, flag_name
 from gateway.core.request import Sampling
-from gateway.dialects import DIALECTS
-from gateway.dialects.base import Capabilities
+from gateway.upstream.dialects import DIALECTS
+from gateway.upstream.dialects.base import Capabilities
 
 DOCS = Path(__file__).parents[1] / "docs"
 BLOCK = re.compile(r"(<!-- generated: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)

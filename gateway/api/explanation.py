@@ -5,11 +5,11 @@ from itertools import groupby
 
 from gateway.core.events import Token
 from gateway.core.request import GREEDY_BELOW, Chat, Json, RawPrompt
-from gateway.models.guard import unmark
-from gateway.output.ledger import visible_text
-from gateway.pipeline.answers import key_of
+from gateway.raw.model.guard import unmark
+from gateway.raw.output.pending import visible_text
+from gateway.pipeline.assembly import key_of
 from gateway.pipeline.job import Job
-from gateway.pipeline.trace import Attempt, Sent, Trace
+from gateway.core.trace import Attempt, Sent, Trace
 from gateway.telemetry import Report
 
 # A piece of a token's text, and what became of it: kept, trimmed, stripped, parsed, nan or unread.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Field
 
-from gateway.api.body import Body, List, Whole, deeper_than
+from gateway.api.http.body import Body, List, Whole, deeper_than
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
 from gateway.core.request import Format, Json

@@ -8,15 +8,15 @@ from time import monotonic
 
 import orjson
 
-from gateway.api.body import parse_json
-from gateway.api.exchange import Exchange
-from gateway.api.keys import may_use
+from gateway.api.http.body import parse_json
+from gateway.api.http.exchange import Exchange
+from gateway.access.keys import may_use
 from gateway.api.service import Service
 from gateway.api.wire import Wire
 from gateway.config.settings import Key, Settings
 from gateway.core.events import Delta, Deltas, fold
 from gateway.core.request import Request
-from gateway.models.model import Model
+from gateway.raw.generator import Model
 from gateway.pipeline.job import CacheMode, Origin
 
 HEAVY_BYTES = 64 * 1024

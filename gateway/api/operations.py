@@ -6,8 +6,8 @@ import time
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway import telemetry
-from gateway.api.exchange import Exchange
-from gateway.api.keys import may_use
+from gateway.api.http.exchange import Exchange
+from gateway.access.keys import may_use
 from gateway.api.service import Service
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError

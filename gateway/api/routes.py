@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from gateway.api import openai, openapi, operations, playground, tgi, tokenizing
-from gateway.api.body import Body
-from gateway.api.chat import ChatBody, ChatWire
-from gateway.api.completions import CompletionBody, CompletionsWire
-from gateway.api.exchange import Exchange
+from gateway.api.http.body import Body
+from gateway.api.openai.chat import ChatBody, ChatWire
+from gateway.api.openai.completions import CompletionBody, CompletionsWire
+from gateway.api.http.exchange import Exchange
 from gateway.api.generation import generate
-from gateway.api.responses import ResponsesWire
-from gateway.api.responses_request import ResponsesBody
+from gateway.api.openai.responses import ResponsesWire
+from gateway.api.openai.responses_request import ResponsesBody
 from gateway.api.service import Service
 from gateway.config.settings import Key, Settings
 from gateway.core.errors import GatewayError

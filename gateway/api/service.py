@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gateway.api.keys import Keyring, may_use
-from gateway.api.limits import Limiter
+from gateway.access.keys import Keyring, may_use
+from gateway.access.limits import Limiter
 from gateway.config.settings import Key, Settings
 from gateway.core.errors import GatewayError
-from gateway.models.catalog import Catalog
-from gateway.models.model import Model
-from gateway.pipeline.answers import Pipeline
+from gateway.catalog import Catalog
+from gateway.raw.generator import Model
+from gateway.pipeline.assembly import Pipeline
 
 if TYPE_CHECKING:
     from gateway.tracing import Tracer

@@ -4,17 +4,17 @@ import asyncio
 from functools import partial
 from typing import TypeVar
 
-from gateway.api.body import Body, List, parse_json, validate
-from gateway.api.exchange import Exchange
+from gateway.api.http.body import Body, List, parse_json, validate
+from gateway.api.http.exchange import Exchange
 from gateway.api.fields import TokenId
 from gateway.api.service import Service
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.request import Json
-from gateway.models.model import Model
-from gateway.models.profile import Profile
-from gateway.models.prompt import Encoder
-from gateway.pipeline.attempts import consult
+from gateway.raw.generator import Model
+from gateway.raw.model.profile import Profile
+from gateway.raw.prompt import Encoder
+from gateway.upstream.attempts import consult
 
 # Harnesses tokenize documents longer than the context, but the reply must stay a sane size.
 MAX_CHARACTERS = 2**21

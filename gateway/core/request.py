@@ -1,4 +1,4 @@
-"""What flows forward: one `Request` from any route, and one `Call` per backend generation."""
+"""What flows forward: one `Request` from any route, and one `BackendCall` per backend generation."""
 
 import hashlib
 from collections.abc import Mapping
@@ -110,7 +110,7 @@ class Spelling(Protocol):
     def bytes_of(self, id: int) -> bytes | None: ...
 
 
-class Call(Struct, frozen=True):
+class BackendCall(Struct, frozen=True):
     prompt: Prompt
     sampling: Sampling
     max_tokens: int | None  # None only when the prompt's length or the context is unknown

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.core.request import Json
-from gateway.dialects.base import Facts
+from gateway.upstream.dialects.base import Facts
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,8 @@ from gateway.core.errors import BackendFault
 from gateway.diagnosis.probes import Finding, Probes, Reply
 from gateway.diagnosis.session import Session, unusable
 from gateway.diagnosis.terminal import heading, printable
-from gateway.dialects.base import notices
-from gateway.models.profile import Profile
+from gateway.upstream.dialects.base import notices
+from gateway.raw.model.profile import Profile
 
 SETTINGS = ("backend_token", "dialect", "tokenizer", "backend_model")
 # Long enough to load a model. Nothing is retried, so that each answer is the backend's first.

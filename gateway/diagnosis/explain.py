@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import aclosing
 from pathlib import Path
 
-from gateway.api.body import parse_json
-from gateway.api.openai import finish_reason
+from gateway.api.http.body import parse_json
+from gateway.api.openai.common import finish_reason
 from gateway.config.settings import Settings
 from gateway.core.errors import BackendFault, GatewayError, SetupError
 from gateway.core.request import Json

@@ -9,15 +9,15 @@ import orjson
 from gateway import grammar
 from gateway.api import tgi
 from gateway.api.fields import ResponseFormat
-from gateway.api.openai import finish_reason
+from gateway.api.openai.common import finish_reason
 from gateway.core.errors import BackendFault
 from gateway.core.request import Chat, Format, Json
 from gateway.diagnosis.bare import ENGINES, Ask, found_at
 from gateway.diagnosis.session import CHAT, COMPLETIONS, GENERATE, Session
-from gateway.dialects.base import logprob, status_error
-from gateway.dialects.framing import parse_json
-from gateway.models.model import Model
-from gateway.models.prompt import render
+from gateway.upstream.dialects.base import logprob, status_error
+from gateway.upstream.dialects.framing import parse_json
+from gateway.raw.generator import Model
+from gateway.raw.prompt import render
 
 _LIMIT = 32
 _QUESTION = "What is 4*2 ?"

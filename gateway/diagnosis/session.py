@@ -8,13 +8,13 @@ from time import monotonic
 from typing import Any
 
 from gateway.api import openai, tgi
-from gateway.api.chat import ChatWire
-from gateway.api.completions import CompletionsWire
-from gateway.api.exchange import new_id
+from gateway.api.openai.chat import ChatWire
+from gateway.api.openai.completions import CompletionsWire
+from gateway.api.http.exchange import new_id
 from gateway.api.explanation import explanation
 from gateway.api.generation import count_usage
-from gateway.api.keys import may_use
-from gateway.api.responses import ResponsesWire
+from gateway.access.keys import may_use
+from gateway.api.openai.responses import ResponsesWire
 from gateway.api.wire import Wire
 from gateway.app import App
 from gateway.config.settings import Key, Settings
@@ -22,7 +22,7 @@ from gateway.core.errors import BackendFault, GatewayError, SetupError
 from gateway.core.events import Delta, fold
 from gateway.core.request import Json
 from gateway.diagnosis.terminal import printable
-from gateway.models.model import Model
+from gateway.raw.generator import Model
 from gateway.pipeline.job import Origin
 from gateway.telemetry import Report
 from gateway.upstream.replica import MALFORMED, malformed

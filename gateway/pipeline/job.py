@@ -8,11 +8,11 @@ from msgspec.structs import asdict, replace
 
 from gateway.core.errors import invalid, unsupported
 from gateway.core.request import Chat, RawPrompt, Request, Sampling
-from gateway.dialects.base import Capabilities
-from gateway.models.model import Model
-from gateway.models.profile import Profile
-from gateway.models.prompt import render
-from gateway.pipeline.trace import Trace
+from gateway.upstream.dialects.base import Capabilities
+from gateway.raw.generator import Model
+from gateway.raw.model.profile import Profile
+from gateway.raw.prompt import render
+from gateway.core.trace import Trace
 from gateway.upstream.replica import Replica, Send
 
 CacheMode = Literal["use", "refresh", "bypass"]

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from gateway import telemetry
 from gateway.core.errors import BrokenOff, GatewayError
 from gateway.core.events import Delta, Deltas, fold
-from gateway.core.request import Call, Json
-from gateway.output.contract import Breach, Contract
-from gateway.pipeline.clean import cleaned
+from gateway.core.request import BackendCall, Json
+from gateway.pipeline.contract import Breach, Contract
+from gateway.raw.choice import cleaned
 from gateway.pipeline.job import Job
 
 ATTEMPTS = 3
@@ -24,7 +24,7 @@ _ADVICE = {
 
 
 async def verified(
-    job: Job, call: Call, index: int, deadline: float, contract: Contract, constraint: Json | None
+    job: Job, call: BackendCall, index: int, deadline: float, contract: Contract, constraint: Json | None
 ) -> Deltas:
     attempt, restarts = job.first_attempt, job.model.options.retries
     free = contract.open_first  # without the grammar, so that the model can still call a tool

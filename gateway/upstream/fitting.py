@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec import structs
 
-from gateway.core.request import Call
-from gateway.dialects.base import Capabilities, Dialect, Facts
+from gateway.core.request import BackendCall
+from gateway.upstream.dialects.base import Capabilities, Dialect, Facts
 
 # Where one replica has such a need, all calls have to meet it.
 _NEEDS = frozenset({"needs_limit", "whole_needs_logprobs"})
@@ -48,7 +48,7 @@ def _least(name: str, values: list[Any]) -> Any:
     return any(values) if name in _NEEDS else _lowest(values)
 
 
-async def fitted(call: Call, dialect: Dialect) -> Call:
+async def fitted(call: BackendCall, dialect: Dialect) -> BackendCall:
     """The call as this replica takes it. It may have joined after the request was prepared."""
     facts, can = dialect.facts, dialect.can
     if call.max_tokens and call.prompt.tokens and facts.context:

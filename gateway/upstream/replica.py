@@ -11,10 +11,10 @@ import orjson
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, GatewayError, Unreachable, backend_error
 from gateway.core.events import MOST, Step, Steps, Token
-from gateway.core.request import Call, Json
-from gateway.dialects import DIALECTS
-from gateway.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
-from gateway.dialects.framing import Framer, parse_json
+from gateway.core.request import BackendCall, Json
+from gateway.upstream.dialects import DIALECTS
+from gateway.upstream.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
+from gateway.upstream.dialects.framing import Framer, parse_json
 from gateway.upstream.breaker import Breaker
 from gateway.upstream.fitting import fitted
 from gateway.upstream.sleep import Sleep, scales_to_zero
@@ -25,7 +25,7 @@ T = TypeVar("T")
 Identity = tuple[str, str, str | None]
 Witness = Callable[[str, Json], None]  # is shown the path and the body of a call
 # `Replica.generate`, or something that wraps it to watch the call.
-Send = Callable[["Replica", Call, bytes, float, Witness | None], Steps]
+Send = Callable[["Replica", BackendCall, bytes, float, Witness | None], Steps]
 
 # What reading a reply of the wrong shape raises.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
@@ -122,7 +122,7 @@ class Replica:
             self.endpoint.release(connection, finished=False)
 
     async def generate(
-        self, call: Call, headers: bytes, deadline: float, witness: Witness | None = None
+        self, call: BackendCall, headers: bytes, deadline: float, witness: Witness | None = None
     ) -> Steps:
         """Yields until a step that ends or pauses the answer. Closing it cancels the call."""
         if self.sleep:

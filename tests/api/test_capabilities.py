@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from gateway.config.settings import ModelOptions
-from gateway.dialects import DIALECTS
+from gateway.upstream.dialects import DIALECTS
 from gateway.upstream.replica import Replica
 from scripts.generate_docs import BLOCK, DOCS, GENERATORS, column, regenerated
 from tests.support.backends.engines import ENGINES

@@ -8,7 +8,7 @@ from itertools import takewhile
 import pytest
 
 from gateway.diagnosis.bare import ENGINES as BARE
-from gateway.dialects import DIALECTS
+from gateway.upstream.dialects import DIALECTS
 from tests.support.backends.base import Backend
 from tests.support.backends.engines import ENGINES
 from tests.support.backends.llamacpp import LlamaCpp

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.dialects import DIALECTS
+from gateway.upstream.dialects import DIALECTS
 from tests.support.backends.engines import every_engine
 from tests.support.backends.script import NAN, Token, special
 from tests.support.backends.tgi import Tgi

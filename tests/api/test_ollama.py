@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from gateway.dialects import DIALECTS
-from gateway.dialects.base import Wanted
+from gateway.upstream.dialects import DIALECTS
+from gateway.upstream.dialects.base import Wanted
 from tests.support.agents import THINKER, bare_call, tools, turn
 from tests.support.backends.ollama import Ollama
 from tests.support.backends.script import EOS, NAN, Token, special

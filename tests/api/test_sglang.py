@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from gateway.dialects.base import Wanted, notices
-from gateway.dialects.sglang import SGLang as Dialect
+from gateway.upstream.dialects.base import Wanted, notices
+from gateway.upstream.dialects.sglang import SGLang as Dialect
 from tests.support.backends.script import Raw, special
 from tests.support.backends.sglang import SGLang
 from tests.support.model import FILENAME, VOCABULARY

@@ -189,7 +189,7 @@ def test_nothing_is_imported_while_it_is_off(collector):
     with serve(Tgi(), env=collector.env | {"PYTHONPROFILEIMPORTTIME": 1}) as served:
         assert served.chat(headers=CONTEXT).status == 200
         imports = served.gateway.stderr
-    assert "gateway.api.router" in imports
+    assert "gateway.api.http.router" in imports
     assert "opentelemetry" not in imports and "gateway.tracing" not in imports
 
 

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from gateway.core.request import Call, Prompt, Sampling
-from gateway.dialects.base import Wanted
-from gateway.dialects.vllm import Vllm as Dialect
+from gateway.core.request import BackendCall, Prompt, Sampling
+from gateway.upstream.dialects.base import Wanted
+from gateway.upstream.dialects.vllm import Vllm as Dialect
 from tests.support.backends.script import NAN, Framing, Gate, Raw, Token, special
 from tests.support.backends.vllm import Vllm
 from tests.support.model import CHATML, END_OF_TURN, FILENAME, SPECIAL_TOKENS, TOKEN_IDS
@@ -241,7 +241,7 @@ def test_an_answer_shows_that_a_flag_is_missing(version, details, advised):
     assert dialect.advice() == []
     choice = {"text": "", "token_ids": [], "finish_reason": "length"}
     reply = {"choices": [choice], "usage": {"prompt_tokens": 1, "prompt_tokens_details": details}}
-    dialect.decoder(Call(Prompt("Hi"), Sampling(), 1)).whole(reply, {})
+    dialect.decoder(BackendCall(Prompt("Hi"), Sampling(), 1)).whole(reply, {})
     later = asyncio.run(Dialect.detect(fetch, Wanted(known=dialect.facts)))
     assert ("--enable-prompt-tokens-details" in "".join(later.advice())) == advised
     assert later.facts == asyncio.run(Dialect.detect(fetch, Wanted())).facts

@@ -2,9 +2,9 @@
 
 import pytest
 
-from gateway.core.request import Call, Format, Prompt, Sampling
-from gateway.dialects.base import Capabilities, Facts
-from gateway.dialects.llamacpp import LlamaCpp as LlamaCppDialect
+from gateway.core.request import BackendCall, Format, Prompt, Sampling
+from gateway.upstream.dialects.base import Capabilities, Facts
+from gateway.upstream.dialects.llamacpp import LlamaCpp as LlamaCppDialect
 from gateway.upstream.fitting import fitted, in_common
 from tests.fleet.replicas import serve_models
 from tests.support.backends.llamacpp import LlamaCpp
@@ -109,7 +109,7 @@ class Versioned(LlamaCppDialect):
 
 async def test_a_constraint_written_for_another_version_is_written_again():
     old, new = Versioned(Facts("m", "1.0")), Versioned(Facts("m", "2.0"))
-    call = Call(
+    call = BackendCall(
         *(Prompt("Hi"), Sampling(), 1),
         constraint={"1.0": "a+"},
         format=Format(regex="a+"),

@@ -6,8 +6,8 @@ import httpx
 import pytest
 
 from gateway.core.request import Format
-from gateway.dialects.base import Facts
-from gateway.dialects.llamacpp import LlamaCpp
+from gateway.upstream.dialects.base import Facts
+from gateway.upstream.dialects.llamacpp import LlamaCpp
 from gateway.grammar import compile_check
 from tests.support.shared_data import json_lines, shared_file
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.core.events import Token
-from gateway.core.request import Call, Prompt, Sampling
-from gateway.dialects.alignment import Aligner, align
+from gateway.core.request import BackendCall, Prompt, Sampling
+from gateway.upstream.dialects.alignment import Aligner, align
 from tests.support.backends.detokenizer import Detokenizer, decode
 
 
@@ -74,7 +74,7 @@ def pieces_of(choose, model):
 def through_an_engine(pieces, model, prompt, size, flushes, spelled):
     """The tokens that an aligner makes of records of `size` tokens."""
     ids = [PIECES.index(piece) for piece in prompt]
-    aligner = Aligner(Call(Prompt("", ids), Sampling(), None, vocabulary=VOCABULARY), spelled)
+    aligner = Aligner(BackendCall(Prompt("", ids), Sampling(), None, vocabulary=VOCABULARY), spelled)
     engine, tokens = Detokenizer(model, prompt), []
     for start in range(0, len(pieces), size):
         record, last = pieces[start : start + size], start + size >= len(pieces)

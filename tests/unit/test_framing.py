@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 
 from gateway.core.errors import BackendFault
-from gateway.dialects import framing
-from gateway.dialects.framing import Framer, parse_json
+from gateway.upstream.dialects import framing
+from gateway.upstream.dialects.framing import Framer, parse_json
 
 FRAGMENTS = [
     *(b"data:", b"data: ", b"event: x", b":", b"[DONE]", b"{", b'{"a":1}', b" ", b"\xef\xbb\xbf"),

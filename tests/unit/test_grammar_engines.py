@@ -13,7 +13,7 @@ from benchmarks.grammars.measure import goes_as_any_object, measure
 from gateway import grammar
 from gateway.core.request import Format, Tools
 from gateway.grammar import fields
-from gateway.output.contract import Contract
+from gateway.pipeline.contract import Contract
 from tests.support.shared_data import json_lines, shared_file
 
 STRING, INTEGER, NULL = ({"type": kind} for kind in ("string", "integer", "null"))

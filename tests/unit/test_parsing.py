@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from gateway.parsing import FAMILIES, Parser, detect_family
+from gateway.raw.parsing import FAMILIES, Parser, detect_family
 
 TYPES = {
     "text": {"type": "string"},

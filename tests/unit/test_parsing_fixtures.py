@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.parsing import FAMILIES, Parser
+from gateway.raw.parsing import FAMILIES, Parser
 from tests.support.reference import run_reference
 
 DOC = Path(__file__).parents[2] / "docs" / "families.md"

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from gateway.api.chat import ChatWire
+from gateway.api.openai.chat import ChatWire
 from gateway.cache.entry import dump_entry, load_entry
 from gateway.cache.key import cache_key
 from gateway.cache.stores import MemoryStore

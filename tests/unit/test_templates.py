@@ -5,16 +5,16 @@ import shutil
 
 import pytest
 
-from gateway.api.chat import ChatWire
+from gateway.api.openai.chat import ChatWire
 from gateway.config.settings import ModelOptions, Settings
 from gateway.core.errors import GatewayError, SetupError
 from gateway.core.request import Chat
 from gateway.local import DEFAULT_MODEL
-from gateway.models.files import HubUnreachable, load_files
-from gateway.models.guard import MARK, ZERO_WIDTH_SPACE, Guard, unmark
-from gateway.models.profile import choose_template
-from gateway.models.template import ChatTemplate
-from gateway.models.vocabulary import Vocabulary
+from gateway.raw.model.files import HubUnreachable, load_files
+from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, Guard, unmark
+from gateway.raw.model.profile import choose_template
+from gateway.raw.model.template import ChatTemplate
+from gateway.raw.model.vocabulary import Vocabulary
 from tests.support.model import CHATML, tiny_model
 from tests.support.programs import unavailable
 from tests.support.reference import run_reference

@@ -5,12 +5,12 @@ import pytest
 from gateway.core.errors import GatewayError
 from gateway.core.events import Step, Token
 from gateway.core.request import Chat
-from gateway.models.template import ChatTemplate
-from gateway.models.tooling import Tooling
-from gateway.output.cleaner import Cleaner
-from gateway.output.markers import Markers
-from gateway.output.splitter import Splitter
-from gateway.parsing import FAMILIES, Parser
+from gateway.raw.model.template import ChatTemplate
+from gateway.raw.model.tooling import Tooling
+from gateway.raw.output.cleaner import Cleaner
+from gateway.raw.output.markers import Markers
+from gateway.raw.output.splitter import Splitter
+from gateway.raw.parsing import FAMILIES, Parser
 from tests.support.agents import ADD
 
 CALL = {

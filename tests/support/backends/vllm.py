@@ -4,7 +4,7 @@ import math
 import re
 from types import MappingProxyType
 
-from gateway.dialects.base import parse_version
+from gateway.upstream.dialects.base import parse_version
 from tests.support.backends.base import Backend, Refusal, finite
 from tests.support.backends.detokenizer import (
     BROKEN,

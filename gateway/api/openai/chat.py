@@ -1,0 +1,154 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from gateway.api import fields
+from gateway.api.http.body import List, Whole, validate
+from gateway.api.http.exchange import new_id
+from gateway.api.openai.messages import Message, template_message
+from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason, shown_tokens
+from gateway.api.openai.tools import parse_tools
+from gateway.config.settings import Settings
+from gateway.core.errors import invalid, unsupported
+from gateway.core.events import CallPart, Delta, Token
+from gateway.core.request import Chat, Json, Request
+from gateway.telemetry import Report
+
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+Limit = Annotated[int, Field(ge=1, lt=2**31), Whole]
+
+
+class ChatBody(ChoicesBody):
+    messages: Annotated[List[Message], Field(min_length=1)]
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20), Whole] | None = None
+    modalities: List[str] | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    tools: List[Json] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+
+    def chat(self, settings: Settings) -> Chat:
+        continues = bool(self.continue_final_message)
+        if continues and self.add_generation_prompt:
+            message = "Set continue_final_message or add_generation_prompt, not both."
+            raise invalid("continue_final_message", message)
+        messages = [
+            template_message(message, f"messages[{place}]", settings)
+            for place, message in enumerate(self.messages)
+        ]
+        opens_turn = not continues and self.add_generation_prompt is not False
+        return Chat(messages, template_variables(self.chat_template_kwargs), opens_turn, continues)
+
+
+def template_variables(given: Json | None) -> Json:
+    for name in _RESERVED_VARIABLES:
+        if given and name in given:
+            message = f"chat_template_kwargs: {name} belongs at the top of the request."
+            raise invalid("chat_template_kwargs", message)
+    return given or {}
+
+
+class ChatWire(ChoicesWire):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    @staticmethod
+    def parse(route: str, payload: Json, settings: Settings) -> Request:
+        body = validate(ChatBody, payload)
+        if body.top_logprobs and not body.logprobs:
+            raise invalid("top_logprobs", "top_logprobs needs logprobs: true.")
+        if body.modalities and body.modalities != ["text"]:
+            raise unsupported("modalities", "Only text is generated.")
+        return Request(
+            route=route,
+            payload=payload,
+            input=body.chat(settings),
+            model=body.model,
+            stream=bool(body.stream),
+            n=body.choices_per_prompt(1, settings),
+            sampling=body.sampling(),
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            stops=fields.stops(body.stop, settings),
+            format=body.format(body.response_format, "response_format", settings),
+            tools=parse_tools(body.tools, body.tool_choice, body.parallel_tool_calls),
+            reasoning_effort=body.reasoning_effort,
+            logprobs=body.top_logprobs or 0 if body.logprobs else None,
+            adapter=body.adapter_id,
+            ignored=body.ignored(),
+        )
+
+    def __init__(self, request: Request, report: Report) -> None:
+        super().__init__(request, report)
+        self._opened = 0
+
+    def choice(self, choice: Delta) -> Json:
+        assert choice.finish
+        message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+        if choice.reasoning:
+            message |= {"content": choice.text or None, "reasoning_content": choice.reasoning}
+        if choice.calls:
+            message |= {"content": choice.text or None, "tool_calls": [*map(_call, choice.calls)]}
+        return {
+            "index": choice.index,
+            "message": message,
+            "logprobs": None if self.request.logprobs is None else _logprobs(choice.tokens),
+            "finish_reason": finish_reason(choice.finish),
+        }
+
+    def chunk(self, delta: Delta) -> bytes:
+        events = b""
+        while self._opened <= delta.index:  # OpenAI's SDK needs choices to open in order
+            events += self._event(self._opened, {"role": "assistant", "content": ""})
+            self._opened += 1
+        if delta.reasoning:
+            events += self._event(delta.index, {"reasoning_content": delta.reasoning})
+        if delta.tokens and shown_tokens(delta.tokens):
+            events += self._event(delta.index, {"content": delta.text}, _logprobs(delta.tokens))
+        elif delta.text:
+            events += self._event(delta.index, {"content": delta.text})
+        for call in delta.calls:
+            events += self._event(
+                delta.index, {"tool_calls": [{"index": call.index} | _call(call)]}
+            )
+        if delta.finish:
+            events += self._event(delta.index, {}, None, finish_reason(delta.finish))
+        return events
+
+    def _event(
+        self, index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None
+    ) -> bytes:
+        return self.event(
+            {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        )
+
+
+def _call(call: CallPart) -> Json:
+    if call.name is None:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": f"call_{new_id()}", "type": "function", "function": function}
+
+
+def token_logprobs(tokens: Sequence[Token]) -> list[Json]:
+    return [
+        _entry(token) | {"top_logprobs": [_entry(one) for one in token.top]}
+        for token in shown_tokens(tokens)
+    ]
+
+
+def _logprobs(tokens: Sequence[Token]) -> Json:
+    return {"content": token_logprobs(tokens), "refusal": None}
+
+
+def _entry(token: Token) -> Json:
+    utf8 = list(token.text.encode()) if token.utf8 is None else token.utf8
+    return {"token": token.text, "logprob": token.logprob, "bytes": utf8}

@@ -1,0 +1,228 @@
+"""TGI's own routes, over any backend, so that its clients only have to change a URL."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import orjson
+from pydantic import Field
+
+from gateway import __version__
+from gateway.api import fields
+from gateway.api.http.body import Body, Whole, validate
+from gateway.api.http.exchange import Exchange
+from gateway.api.fields import ResponseFormat, Seed, Stop
+from gateway.api.service import Service
+from gateway.api.wire import Wire
+from gateway.config.settings import Key, Settings
+from gateway.core.errors import BrokenOff, GatewayError, unsupported
+from gateway.core.events import Delta, Finish, Token
+from gateway.core.request import Json, Request
+from gateway.raw.generator import Model
+from gateway.raw.output.pending import visible_text
+from gateway.telemetry import Report
+
+DEFAULT_NEW_TOKENS = 100
+
+_ROOT_ROUTES = ("/", "/v1")
+_REASONS = {"eos": "eos_token", "stop": "stop_sequence", "length": "length"}
+_ERROR_TYPES = {400: "validation", 413: "validation", 422: "generation", 429: "overloaded"}
+_NO_ID = -1  # for a backend that gives none
+
+Positive = Annotated[int, Field(ge=1, lt=2**31), Whole]
+Mass = Annotated[float, Field(ge=0, le=1)]
+
+
+def error_body(error: GatewayError) -> Json:
+    """TGI's clients choose their exception by `error_type`, or else by the status."""
+    kind = _ERROR_TYPES.get(error.status, "generation" if error.status >= 500 else error.code)
+    if isinstance(error, BrokenOff):
+        kind = "incomplete_generation"
+    return {"error": error.message, "error_type": kind, "code": error.code}
+
+
+class Parameters(Body):
+    do_sample: bool | None = None
+    temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    top_k: Annotated[int, Field(ge=0), Whole] | None = None
+    top_p: Mass | None = None
+    typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    seed: Seed | None = None
+    max_new_tokens: Positive | None = None
+    stop: Stop = None
+    grammar: ResponseFormat | None = None
+    truncate: Positive | None = None
+    return_full_text: bool | None = None
+    details: bool | None = None
+    decoder_input_details: bool | None = None
+    top_n_tokens: Annotated[int, Field(ge=0, le=20), Whole] | None = None
+    adapter_id: str | None = None
+    best_of: Positive | None = None
+    watermark: bool | None = None
+
+    def sampling(self) -> Json:
+        """As on TGI: greedy, unless `do_sample` or a sampler value says otherwise."""
+        knobs = (self.temperature, self.top_p, self.typical_p)
+        samples = self.do_sample or self.top_k or any(knob not in (None, 1) for knob in knobs)
+        names = {"temperature", "top_k", "top_p", "typical_p", "seed"}
+        names |= {"repetition_penalty", "frequency_penalty"}
+        given = self.model_dump(include=names, exclude_none=True)
+        return given if samples else given | {"temperature": 0}
+
+
+class GenerateBody(Body):
+    inputs: Annotated[str, Field(min_length=1)]
+    parameters: Parameters | None = None
+    stream: bool | None = None
+    model: str | None = None
+
+
+class TgiWire(Wire):
+    names_model = False
+
+    @staticmethod
+    def parse(route: str, payload: Json, settings: Settings) -> Request:
+        body = validate(GenerateBody, payload)
+        given = body.parameters or Parameters()
+        stream = route == "/generate_stream" or (route in _ROOT_ROUTES and bool(body.stream))
+        if given.best_of not in (None, 1):
+            raise unsupported("best_of", "best_of is not supported. Send several requests.")
+        if given.watermark:
+            raise unsupported("watermark", "Watermarks are not supported.")
+        parameters = dict(payload.get("parameters") or {})
+        ignored = fields.unknown_fields(body) + fields.unknown_fields(given)
+        if body.stream and not stream:  # as on TGI, /generate never streams
+            ignored += ("stream",)
+        # lighteval asks for a prefill on every call, but needs it only when it scores.
+        scores = given.decoder_input_details and given.max_new_tokens == 1
+        if scores and stream:
+            raise unsupported("decoder_input_details", "A stream cannot score its prompt.")
+        if stream and parameters.pop("decoder_input_details", None):
+            ignored += ("decoder_input_details",)
+        wanted = parameters.get("decoder_input_details")
+        return Request(
+            route="/generate",  # all four routes share their cache entries
+            payload=payload | {"parameters": parameters},
+            input=(body.inputs,),
+            may_template=True,
+            truncate=given.truncate,
+            model=body.model,
+            stream=stream,
+            sampling=given.sampling(),
+            max_tokens=given.max_new_tokens,
+            default_max_tokens=DEFAULT_NEW_TOKENS,
+            stops=fields.stops(given.stop, settings, "parameters.stop"),
+            format=given.grammar.format(settings, "parameters.grammar") if given.grammar else None,
+            logprobs=given.top_n_tokens or 0,
+            prefill="required" if scores else "if_available" if wanted else "no",
+            adapter=given.adapter_id,
+            ignored=ignored,
+        )
+
+    def __init__(self, request: Request, report: Report) -> None:
+        super().__init__(request, report)
+        self._parameters: Json = request.payload["parameters"]
+        self._text = [request.payload["inputs"]] if self._parameters.get("return_full_text") else []
+        self._unsent: list[Token] = []
+        self._count = self._index = 0
+
+    def whole(self, choices: list[Delta]) -> object:
+        (choice,) = choices
+        assert choice.finish
+        reply: Json = {"generated_text": "".join(self._text) + choice.text}
+        if self.request.prefill != "no" and not choice.prefill:
+            self.report.ignored += ("decoder_input_details",)
+        if self._parameters.get("details") or self.request.prefill != "no":
+            reply["details"] = self._details(choice.finish) | {
+                "prefill": [
+                    {"id": token.id, "text": token.text, "logprob": token.logprob}
+                    for token in choice.prefill
+                ],
+                "tokens": _tokens(choice.tokens),
+            }
+            if self.request.logprobs:
+                reply["details"]["top_tokens"] = [_tokens(token.top) for token in choice.tokens]
+        return [reply] if self.report.route in _ROOT_ROUTES else reply
+
+    def chunk(self, delta: Delta) -> bytes:
+        """One event per token. The last has to carry both a token and the summary."""
+        self._text.append(delta.text)
+        self._count += sum(token.span for token in delta.tokens)
+        tokens, self._unsent = [*self._unsent, *delta.tokens], []
+        if delta.finish is None:
+            if self._count >= (self.request.max_tokens or DEFAULT_NEW_TOKENS):
+                tokens, self._unsent = tokens[:-1], tokens[-1:]
+            return b"".join([self._event(token) for token in tokens])
+        *tokens, last = tokens or [Token("", special=True)]
+        summary = {
+            "generated_text": "".join(self._text),
+            "details": self._details(delta.finish) | {"input_length": delta.finish.prompt_tokens},
+        }
+        return b"".join([self._event(token) for token in tokens]) + self._event(last, summary)
+
+    def end(self) -> bytes:
+        return b""  # `[DONE]` would crash the text-generation client
+
+    def _event(self, token: Token, summary: Json | None = None) -> bytes:
+        self._index += 1
+        event = {"index": self._index, "token": _tokens([token])[0]}
+        if self.request.logprobs:
+            event["top_tokens"] = _tokens(token.top)
+        event |= summary or {"generated_text": None, "details": None}
+        return b"data: %s\n\n" % orjson.dumps(event)
+
+    def _details(self, finish: Finish) -> Json:
+        return {
+            "finish_reason": _REASONS[finish.cause],
+            "generated_tokens": finish.completion_tokens,
+            "seed": finish.seed,
+        }
+
+
+def _tokens(tokens: Sequence[Token]) -> list[Json]:
+    """Clients join these texts, so they hold only what is in the answer."""
+    return [
+        {
+            "id": _NO_ID if token.id is None else token.id,
+            "text": visible_text(token),
+            "logprob": token.logprob,
+            "special": token.special,
+        }
+        for token in tokens
+    ]
+
+
+async def info(service: Service, exchange: Exchange, key: Key | None) -> None:
+    model = service.model(exchange.model_in_path or service.catalog.first_name, key)
+    await exchange.respond_json(describe(model, service.settings))
+
+
+def describe(model: Model, settings: Settings) -> Json:
+    """The fields of every TGI version at once, since each client reads those of its own day."""
+    profile, options = model.ready(), model.options
+    facts = profile.dialect.facts
+    # Harnesses load a tokenizer by this name.
+    tokenizer = options.tokenizer or ""
+    on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", tokenizer) and not Path(tokenizer).exists()
+    return {
+        "model_id": tokenizer if on_hub else facts.repository or profile.name,
+        "model_sha": facts.revision or profile.fingerprint[:40],
+        "model_dtype": facts.dtype or "unknown",
+        "model_device_type": "unknown",
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": options.max_in_flight,
+        "max_best_of": 1,
+        "max_stop_sequences": settings.max_stops,
+        "max_input_length": profile.max_input,
+        "max_input_tokens": profile.max_input,
+        "max_total_tokens": profile.context,
+        "max_client_batch_size": settings.max_choices,
+        "validation_workers": settings.workers,
+        "router": "generate-gateway",
+        "version": __version__,
+        "sha": None,
+        "docker_label": None,
+    }

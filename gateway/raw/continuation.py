@@ -1,0 +1,83 @@
+"""An answer that takes several backend calls: what has been written, and the call for the rest."""
+
+import asyncio
+from array import array
+from functools import partial
+
+from msgspec.structs import replace
+
+from gateway.core.errors import GatewayError
+from gateway.core.events import Cause, Step, Token
+from gateway.core.request import BackendCall
+from gateway.raw.prompt import Encoder
+from gateway.upstream.attempts import consult
+from gateway.pipeline.job import Job
+
+
+class Transcript:
+    """The answer so far, kept compactly in case another call has to continue it."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.text = bytearray()
+        self.ids: array[int] | None = array("I")
+        self.partial: list[Token] = []
+        self.last: Token | None = None
+
+    def add(self, step: Step) -> None:
+        """Holds back the leading bytes of a character: a continuation would write them again."""
+        if self.partial:
+            step.tokens, self.partial = self.partial + step.tokens, []
+        tokens = step.tokens
+        while tokens and not (step.end or tokens[-1].text or tokens[-1].special):
+            if tokens[-1].logprob is None:
+                break
+            self.partial.insert(0, tokens.pop())
+        for token in tokens:
+            self.last = token
+            self.count += token.span
+            self.text += token.text.encode()
+            if token.id is None or token.span != 1:
+                self.ids = None
+            elif self.ids is not None:
+                self.ids.append(token.id)
+
+
+async def call_for_rest(job: Job, call: BackendCall, transcript: Transcript) -> BackendCall | None:
+    """The call that continues `call`, or None if the model cannot be given the answer so far."""
+    profile = job.profile
+    if profile.encoder_decoder:
+        return None
+    encoder = Encoder(profile, partial(consult, job.model))
+    prompt = await encoder.continued(call.prompt, transcript.text.decode(), transcript.ids)
+    if prompt.tokens and profile.max_input and prompt.tokens > profile.max_input:
+        return None
+    left = None if call.max_tokens is None else call.max_tokens - transcript.count
+    if left and prompt.tokens and profile.context:
+        left = min(left, profile.context - prompt.tokens)
+    least = max(0, call.sampling.min_tokens - transcript.count)
+    sampling = replace(call.sampling, min_tokens=min(least, left or least))
+    return replace(call, prompt=prompt, sampling=sampling, max_tokens=left, prefill=False)
+
+
+async def next_round(job: Job, call: BackendCall, transcript: Transcript) -> BackendCall | Cause:
+    """After a backend's own ceiling on one call: the next call, or else why the answer ends."""
+    rest = await call_for_rest(job, call, transcript)
+    if rest is not None:
+        # With the same seed, each round would draw the same random numbers.
+        rest = replace(rest, sampling=rest.sampling.branch(0, transcript.count))
+    if call.format is None:
+        return rest or "length"
+    dialect, written = job.profile.dialect, transcript.text.decode()
+    constraint = await asyncio.to_thread(dialect.constraint_after, call.format, written)
+    if constraint == {}:
+        return "eos"
+    if rest is None or constraint is None:
+        raise GatewayError(
+            "format_violation",
+            f"This {dialect.name} backend ends a call after {dialect.can.round_tokens:,} tokens, "
+            "and this answer could not be continued in another. Ask for a shorter answer, "
+            "shorten the prompt, or raise the backend's limit on input tokens.",
+            call.format.param,
+        )
+    return replace(rest, constraint=constraint, written_for=None)

@@ -1,0 +1,120 @@
+"""Runs a call on a replica, and on another when that fails. Only this stage retries faults."""
+
+from contextlib import aclosing
+from time import monotonic
+
+from msgspec.structs import replace
+
+from gateway.core.errors import BackendFault, BrokenOff, backend_error, drop_frames
+from gateway.core.events import Cause, Step, Steps
+from gateway.core.request import BackendCall, Prompt, Sampling
+from gateway.upstream.attempts import Attempts
+from gateway.raw.continuation import Transcript, call_for_rest, next_round
+from gateway.pipeline.job import Job
+
+
+async def generate(job: Job, call: BackendCall, affinity: bytes, deadline: float) -> Steps:
+    """The steps of one whole answer, from however many backend calls it takes."""
+    attempts = Attempts(job.model, job.profile, affinity, deadline, job.broke_off)
+    answer = _Answer(job, call, attempts)
+    current: BackendCall | Cause = call
+    while isinstance(current, BackendCall):
+        replica = attempts.replica
+        steps = job.origin.send(replica, current, job.origin.forward, deadline, None)
+        try:
+            async with aclosing(steps):
+                async for step in steps:
+                    answer.note(step, current)
+                    if step.end:
+                        replica.breaker.succeeded()
+                    yield step
+                    if step.end:
+                        return
+        except BackendFault as fault:
+            drop_frames(fault)
+            current = await answer.after_fault(fault, current)
+        except GeneratorExit:  # the gateway ended the answer itself
+            replica.breaker.succeeded()
+            raise
+        else:
+            current = await (answer.after_pause() if step.paused else answer.after_stop())
+    yield Step([], current)
+
+
+class _Answer:
+    """A backend call can end before the answer does: at a fault, a pause or a doubtful stop.
+
+    Each `after_` method gives the call that comes next, or the cause that ends the answer.
+    """
+
+    def __init__(self, job: Job, call: BackendCall, attempts: Attempts) -> None:
+        self._job = job
+        self._call = call
+        self._attempts = attempts
+        self._transcript = Transcript()
+        self._count_at_last_pause = 0
+
+    def note(self, step: Step, current: BackendCall) -> None:
+        if current is not self._call:  # a continuation counts the answer so far as its prompt
+            step.prompt_tokens = step.cached_tokens = None
+            step.seed = step.seed and self._call.sampling.seed  # not the round's own
+        if step.end == "stop" and current.stops and not current.constraint:
+            step.end = None  # it may have been inside a thought; the reader will then ask for more
+        if current.stream or current is not self._call or not step.end:
+            self._transcript.add(step)
+
+    async def after_stop(self) -> BackendCall | Cause:
+        if not any(stop.encode() in self._transcript.text for stop in self._call.stops):
+            return "stop"
+        self._call = replace(self._call, stops=(), stream=True)
+        return await self._rest() or "length"
+
+    async def after_pause(self) -> BackendCall | Cause:
+        transcript = self._transcript
+        transcript.partial = []
+        if self._may_have_ended():
+            return "eos"
+        if transcript.count == self._count_at_last_pause:  # the next round would be no different
+            return "length"
+        self._count_at_last_pause = transcript.count
+        return await next_round(self._job, self._call, transcript)
+
+    async def after_fault(self, fault: BackendFault, current: BackendCall) -> BackendCall | Cause:
+        job, attempts = self._job, self._attempts
+        if not self._transcript.count:
+            self._transcript.partial = []
+            if not await attempts.retry(fault):
+                raise fault
+            return current
+        # A new call would start a grammar from its beginning.
+        if self._call.constraint or job.profile.encoder_decoder or not job.model.options.failover:
+            attempts.blame(fault, midway=True)
+            job.broke_off += (attempts.replica,)
+        elif await attempts.retry(fault, midway=True) and (rest := await self._rest()):
+            return rest
+        raise BrokenOff(fault.code, fault.message, fault.detail, fault.retry_after)
+
+    def _may_have_ended(self) -> bool:
+        """TGI reports an end token that closes a round as `length`, and it may be unknown here."""
+        profile, last = self._job.profile, self._transcript.last
+        unknown = not profile.tokenizing.vocabulary
+        return bool(unknown and last and last.special and last.text not in self._call.markers)
+
+    async def _rest(self) -> BackendCall | Cause | None:
+        transcript, limit = self._transcript, self._call.max_tokens
+        transcript.partial = []
+        if limit is not None and transcript.count >= limit:
+            return "length"
+        return await call_for_rest(self._job, self._call, transcript)
+
+
+async def count_by_generating(job: Job, prompt: Prompt) -> int:
+    """The prompt's length on a backend that tells it only at the end of an answer."""
+    prefill = job.profile.dialect.can.prompt_logprobs  # TGI before 1.4 has no other count
+    call = BackendCall(prompt, Sampling(temperature=0), 1, prefill=prefill)
+    deadline = monotonic() + job.model.options.total_timeout
+    async with aclosing(generate(job, call, job.affinity(0), deadline)) as steps:
+        async for step in steps:
+            if step.prompt_tokens:
+                return step.prompt_tokens
+    raise backend_error("does not count prompt tokens; start the gateway with --tokenizer")

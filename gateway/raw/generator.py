@@ -1,0 +1,149 @@
+"""A served model: its settings, its replicas, and its profile once a backend has answered."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import NoReturn
+
+from gateway import telemetry
+from gateway.config.settings import ModelOptions
+from gateway.core.errors import BackendFault, SetupError
+from gateway.upstream.dialects.base import Dialect, Facts, notices
+from gateway.raw.model.files import HubUnreachable, ModelFiles, load_files
+from gateway.raw.model.profile import Profile, build_profile, choose_template
+from gateway.access.queue import Admission, RetryBudget
+from gateway.upstream.fitting import in_common
+from gateway.upstream.pool import Pool
+from gateway.upstream.replica import MALFORMED, Replica
+
+log = logging.getLogger("gateway")
+
+_HUB_RETRY_SECONDS = 30
+
+
+class Model:
+    def __init__(self, options: ModelOptions) -> None:
+        """Reads the files that the settings name, so that a wrong one stops start-up."""
+        self.options = options
+        self.pool = Pool(options)
+        self.admission = Admission(options)
+        self.retry_budget = RetryBudget()
+        self.profile: Profile | None = None
+        self.fallback: Model | None = None
+        self._kinds: list[Facts] = []  # of the replicas that the profile was built for
+        self._hub_retry_at = float("inf")
+        self._problem = ""
+        self._notices: set[str] = set()
+        self._files: ModelFiles | None = None
+        if options.tokenizer:
+            try:
+                self._files = load_files(options.tokenizer)
+            except SetupError as error:
+                raise SetupError(f"tokenizer: {error}") from None
+        # A bare name may be one of the templates that the backend's model id will lead to.
+        if self._files or not (options.chat_template or "").isidentifier():
+            choose_template(options, self._files or ModelFiles(), {}, None, "")
+
+    @property
+    def name(self) -> str:
+        return self.profile.name if self.profile else self.options.name or ""
+
+    def ready(self) -> Profile:
+        if self.profile is None:
+            raise BackendFault(
+                "backend_unavailable",
+                "The model's backend has not answered yet. Try again once it has started.",
+                retry_after=1,
+            )
+        return self.profile
+
+    async def run(self, found: Callable[["Model"], None]) -> NoReturn:
+        """Watch the replicas until cancelled, and call `found` whenever the model is new."""
+        checked = asyncio.Event()
+        self._publish_health()  # a DNS name that never resolves leads to no check
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.pool.watch(checked.set))
+            while True:
+                await checked.wait()
+                checked.clear()
+                before, old_name = self.profile, self.name
+                await self._refresh()
+                if self.name != old_name:
+                    telemetry.withdraw_replicas(old_name)
+                if self.profile and self.profile is not before:
+                    telemetry.announce_model(self.name)
+                    if not before or before.fingerprint != self.profile.fingerprint:
+                        found(self)
+                self._publish_health()
+
+    def _publish_health(self) -> None:
+        # Until its name is known the model has the empty label, which alerts must see too.
+        healthy = sum(replica.available for replica in self.pool.serving())
+        telemetry.count_replicas(self.name, healthy, len(self.pool.replicas) - healthy)
+
+    async def _refresh(self) -> None:
+        leader = self.pool.leader()
+        if leader is None:
+            return
+        self._warn(leader)
+        kinds = _kinds(self._peers(leader))
+        same = len(kinds) == len(self._kinds) and all(kind in self._kinds for kind in kinds)
+        known = same and leader.identity == self.pool.identity
+        self.pool.settled = known and self._hub_retry_at == float("inf")
+        if known and monotonic() < self._hub_retry_at:
+            return
+        try:
+            await self.discover(leader)
+        except (BackendFault, SetupError, *MALFORMED) as error:
+            if str(error) != self._problem:
+                log.warning("Cannot use the model at %s yet: %s", leader.endpoint.url, error)
+            self._problem = str(error)
+
+    def _peers(self, leader: Replica) -> list[Dialect]:
+        return [one.dialect for one in self.pool.healthy(leader.identity) if one.dialect]
+
+    def _warn(self, leader: Replica) -> None:
+        """Each notice once, for as long as it applies to some replica."""
+        urls = {
+            line: replica.endpoint.url
+            for replica in reversed(self.pool.replicas)
+            if replica.dialect and replica.identity == leader.identity
+            for line in notices(replica.dialect)
+        }
+        for line, url in urls.items():
+            if line not in self._notices:
+                log.warning("%s: %s", url, line)
+        self._notices = set(urls)
+
+    async def discover(self, replica: Replica) -> Profile:
+        assert replica.dialect is not None
+        identity, peers = replica.identity, self._peers(replica)
+        dialect = in_common(replica.dialect, peers)
+        files, origin = await self._load_files(dialect.facts)
+        profile = await build_profile(self.options, dialect, replica.ask, files, origin)
+        self.profile, self._kinds, self.pool.identity = profile, _kinds(peers), identity
+        return profile
+
+    async def _load_files(self, facts: Facts) -> tuple[ModelFiles, str]:
+        self._hub_retry_at = float("inf")
+        if self._files:
+            return self._files, self.options.tokenizer or ""
+        if not facts.repository:
+            return ModelFiles(), "the backend names no tokenizer files"
+        try:
+            files = await asyncio.to_thread(load_files, facts.repository, facts.repository_revision)
+        except SetupError as error:
+            if isinstance(error, HubUnreachable):
+                self._hub_retry_at = monotonic() + _HUB_RETRY_SECONDS
+            return ModelFiles(), str(error)
+        return files, facts.repository
+
+
+def _kinds(dialects: Sequence[Dialect]) -> list[Facts]:
+    """Each way in which the replicas describe themselves, once. Facts cannot be hashed."""
+    kinds: list[Facts] = []
+    for dialect in dialects:
+        if dialect.facts not in kinds:
+            kinds.append(dialect.facts)
+    return kinds

@@ -1,0 +1,207 @@
+"""From messages or a raw prompt to exactly what the backend is sent, and its length."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
+from gateway.core.request import Chat, Prompt, RawPrompt, Tools
+from gateway.upstream.dialects.base import Dialect, Fetch
+from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, unmark
+from gateway.raw.model.profile import Profile
+
+T = TypeVar("T")
+
+# Longer texts are tokenized off the event loop.
+_INLINE_CHARACTERS = 32 * 1024
+# A text that is probably over the limit is counted in slices, so that it is refused early.
+_SLICE = 128 * 1024
+_CHARACTERS_PER_TOKEN = 8
+_LONGEST_TOKEN = 256
+
+
+class Consult(Protocol):
+    """Puts a question to one of the model's backends."""
+
+    async def __call__(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T: ...
+
+
+def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
+    if profile.template is None or profile.tooling is None:
+        raise invalid(
+            "messages",
+            "This model has no chat template. Use /v1/completions, or start the gateway with "
+            "--tokenizer REPO_OR_DIR or --chat-template FILE.",
+        )
+    protect = profile.guard.protect
+    messages, used_tools = [], False
+    for message in chat.messages:
+        safe = protect(message)
+        if message["role"] == "assistant":
+            safe["content"] = profile.assistant_guard.protect(message["content"])
+        messages.append(safe)
+        used_tools = used_tools or message["role"] == "tool" or "tool_calls" in message
+    chat = replace(chat, messages=messages, variables=protect(chat.variables))
+    if tools or used_tools:
+        return profile.tooling.render(chat, protect(tools.offered) if tools else ())
+    return profile.template.render(chat)
+
+
+class Encoder:
+    """Tokenizes here when the model's vocabulary is at hand, and else asks the backend."""
+
+    def __init__(self, profile: Profile, consult: Consult) -> None:
+        self._profile = profile
+        self._tokenizing = profile.tokenizing
+        self._vocabulary = profile.tokenizing.vocabulary
+        self._consult = consult
+
+    async def prompt(self, source: RawPrompt, rendered: bool = False) -> Prompt:
+        if not isinstance(source, str):
+            return await self._from_ids(source)
+        if not rendered:
+            self._refuse_triggers(source)
+        await self._refuse_if_huge(source)
+        if self._profile.sends_ids:
+            ids = await self.with_bos(source, marked=rendered and MARK in source)
+            return Prompt(unmark(source) if rendered else source, ids, len(ids))
+        bos = self._tokenizing.bos
+        text = source.removeprefix(bos)
+        return await self._from_text(text if self._tokenizing.backend_adds_bos else bos + text)
+
+    async def with_bos(self, text: str, marked: bool = False) -> list[int]:
+        """The ids of the text, which start with one BOS if the model wants one."""
+        bos = self._tokenizing.bos
+        if self._vocabulary and not text.startswith(bos):
+            # After BOS's spelling, SentencePiece would put no space before the first word.
+            return await self.encode(bos) + await self._ids(text, marked)
+        return await self._ids(bos + text.removeprefix(bos), marked)
+
+    async def truncated(self, text: str, keep: int) -> RawPrompt:
+        """The text, or the ids of its end if it has more than `keep` tokens. BOS stays."""
+        if not self._tokenizing.possible:
+            message = "truncate needs a tokenizer. Start the gateway with --tokenizer REPO_OR_DIR."
+            raise unsupported("truncate", message)
+        bos = await self.encode(self._tokenizing.bos) if self._tokenizing.bos else []
+        keep = max(1, min(keep, self._profile.max_input or keep) - len(bos))
+        ids = await self.encode(text.removeprefix(self._tokenizing.bos)[-keep * _LONGEST_TOKEN :])
+        return bos + ids[-keep:] if len(ids) > keep else text
+
+    async def continued(self, prompt: Prompt, text: str, ids: Sequence[int] | None) -> Prompt:
+        """The prompt followed by the answer so far. `ids` are the answer's, if all are known."""
+        if prompt.ids is None:
+            for trigger in self._profile.triggers:  # the model may have written an image's URL
+                text = text.replace(trigger, trigger[0] + ZERO_WIDTH_SPACE + trigger[1:])
+            return await self._from_text(prompt.text + text)
+        joined = [*prompt.ids, *(await self.plain(text, first=False) if ids is None else ids)]
+        return Prompt(prompt.text + text, joined, len(joined))
+
+    async def _from_text(self, text: str) -> Prompt:
+        if not text:
+            raise invalid("prompt", "The prompt is empty, and this backend needs some text.")
+        if self._vocabulary:
+            count = await _sized(text, self._vocabulary.count)
+            return Prompt(text, None, count + self._tokenizing.added)
+        if self._tokenizing.remote:
+            return Prompt(text, None, len(await self._remote(text)))
+        return Prompt(text)
+
+    async def _from_ids(self, ids: list[int]) -> Prompt:
+        limit = self._profile.max_input
+        if limit and len(ids) > limit:
+            raise prompt_too_long(len(ids), limit)
+        can = self._profile.dialect.can
+        if can.token_ids:
+            if not (can.checks_ids or self._vocabulary):  # a wrong one could crash the engine
+                raise unsupported(
+                    "prompt",
+                    "These token ids cannot be checked. Send text, or start the gateway with "
+                    "--tokenizer REPO_OR_DIR.",
+                )
+            self._refuse_unknown(ids, "prompt")
+            return Prompt("", ids, len(ids))
+        text = await self.decode(ids, "prompt")
+        self._refuse_triggers(text)
+        if self._tokenizing.backend_adds_bos:
+            text = text.removeprefix(self._tokenizing.bos)
+        return await self._from_text(text)
+
+    async def _ids(self, text: str, marked: bool) -> list[int]:
+        if not marked:
+            return await self.encode(text)
+        ids: list[int] = []
+        limit = self._profile.max_input
+        for part, plain in self._profile.guard.split(text):
+            ids += await (self.plain(part, first=not ids) if plain else self.encode(part))
+            if limit and len(ids) > limit:
+                raise prompt_too_long(f"at least {len(ids)}", limit)
+            await asyncio.sleep(0)
+        return ids
+
+    async def encode(self, text: str) -> list[int]:
+        """Special tokens are read from their spellings, and none is added."""
+        if self._vocabulary:
+            return await _sized(text, self._vocabulary.encode)
+        return (await self._remote(text))[self._tokenizing.backend_adds_bos :]
+
+    async def plain(self, text: str, first: bool) -> list[int]:
+        if vocabulary := self._vocabulary:
+            return await _sized(text, lambda text: vocabulary.encode_plain(text, first))
+        return await self._remote(text, plain=True)
+
+    async def decode(self, ids: list[int], param: str) -> str:
+        if self._vocabulary:
+            self._refuse_unknown(ids, param)
+            return await _sized(ids, self._vocabulary.decode)
+        text = await self._consult(lambda dialect, fetch: dialect.detokenize(fetch, ids))
+        if text is None:
+            raise unsupported(
+                param,
+                "These token ids cannot be turned into text. Send text, or start the gateway "
+                "with --tokenizer REPO_OR_DIR.",
+            )
+        return text
+
+    async def _remote(self, text: str, plain: bool = False) -> list[int]:
+        async def tokenize(dialect: Dialect, fetch: Fetch) -> list[int]:
+            ids = await dialect.tokenize(fetch, text, plain)
+            if ids is None:
+                raise backend_error("could not tokenize the prompt")
+            return ids
+
+        return await self._consult(tokenize)
+
+    async def _refuse_if_huge(self, text: str) -> None:
+        limit = self._profile.max_input
+        if not limit or len(text) <= max(_SLICE, limit * _CHARACTERS_PER_TOKEN):
+            return
+        if self._tokenizing.possible:
+            count = 0
+            for start in range(0, len(text), _SLICE):
+                # A cut can make a few tokens of one, and the marks in a prompt are not tokens.
+                count += len(await self.encode(text[start : start + _SLICE].replace(MARK, ""))) - 16
+                if count > limit:
+                    raise prompt_too_long(f"at least {count}", limit)
+
+    def _refuse_unknown(self, ids: list[int], param: str) -> None:
+        if self._vocabulary and ids and max(ids) >= self._vocabulary.size:
+            size = self._vocabulary.size
+            raise invalid(param, f"Token id {max(ids)} is outside the vocabulary of {size} tokens.")
+
+    def _refuse_triggers(self, text: str) -> None:
+        for trigger in self._profile.triggers:
+            if trigger in text:
+                raise unsupported(
+                    "prompt", f"Remove {trigger!r}: the backend would take it for an image."
+                )
+
+
+Sized = TypeVar("Sized", str, list[int])
+
+
+async def _sized(value: Sized, work: Callable[[Sized], T]) -> T:
+    if len(value) > _INLINE_CHARACTERS:
+        return await asyncio.to_thread(work, value)
+    return work(value)

@@ -1,0 +1,13 @@
+"""One backend per file, its quirks noted with the version that showed them. No I/O."""
+
+from gateway.upstream.dialects.base import Dialect
+from gateway.upstream.dialects.llamacpp import LlamaCpp
+from gateway.upstream.dialects.ollama import Ollama
+from gateway.upstream.dialects.sglang import SGLang
+from gateway.upstream.dialects.tgi import Tgi
+from gateway.upstream.dialects.vllm import Vllm
+
+# In the order of detection.
+DIALECTS: dict[str, type[Dialect]] = {
+    dialect.name: dialect for dialect in (Tgi, LlamaCpp, Vllm, SGLang, Ollama)
+}
