@@ -3,22 +3,20 @@
 import asyncio
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal, get_args, get_origin
 
 import click
 
 from gateway import __version__, server
-from gateway.app import App
+from gateway.app import Gateway
 from gateway.config.settings import Settings
 from gateway.config.sources import FILE_ONLY, LISTS, flag_name, load_settings, variable_name
 from gateway.core.errors import SetupError
 from gateway.diagnosis import doctor as doctoring
 from gateway.diagnosis import explain as explaining
 from gateway.diagnosis.session import WIRES
-from gateway.local import DEFAULT_MODEL, require_extra, run_engine
-from gateway.telemetry import configure_logging
+from gateway.local import DEFAULT_MODEL, require_extra, with_local_engine
+from gateway.telemetry.logs import configure_logging
 
 # These come first in the help. The rest are for tuning.
 _MAIN_FLAGS = (
@@ -77,32 +75,13 @@ def _settings(config: str | None, **flags: Any) -> Settings:
     return settings
 
 
-@contextmanager
-def _local_engine(settings: Settings) -> Iterator[Settings]:
-    """The settings, with the embedded engine as their backend if they ask for one."""
-    if not settings.local:
-        yield settings
-        return
-    source = DEFAULT_MODEL if settings.local == "true" else settings.local
-    with run_engine(source, settings.context_length) as engine:
-        yield settings.model_copy(
-            update={
-                "backends": [engine.url],
-                "dialect": "llamacpp",
-                "backend_token": engine.token,
-                "name": settings.name or engine.name,
-                "tokenizer": settings.tokenizer or engine.tokenizer,
-            }
-        )
-
-
 @_with_settings
 @main.command()
 def serve(**flags: Any) -> None:
     """Serve OpenAI's API over --backend URL, --local or --config FILE."""
     settings = _settings(**flags)
     # The port comes first: a taken one should not cost a download to find out.
-    with server.listen(settings) as listener, _local_engine(settings) as settings:
+    with server.listen(settings) as listener, with_local_engine(settings) as settings:
         server.serve(settings, listener)
 
 
@@ -116,7 +95,7 @@ def check(file: str | None, config: str | None, **flags: Any) -> None:
     settings = _settings(file or config, **flags)
     if settings.local:
         require_extra()
-    app = App(settings)
+    app = Gateway(settings)
     click.echo("The settings are valid.")
     for model in settings.served_models():
         backends = ", ".join(model.backends) or f"local {settings.local}"
@@ -144,7 +123,7 @@ def explain(
         raise click.UsageError("Give a request." + hint * bool(flags["local"]))
     settings = _settings(**flags)
     route, body = explaining.read_request(" ".join(words), route, settings)
-    with _local_engine(settings) as settings:
+    with with_local_engine(settings) as settings:
         outcome = asyncio.run(explaining.run(settings, route, body, caller))
     click.echo(explaining.as_json(outcome) if as_json else explaining.as_text(outcome))
     sys.exit(0 if outcome.status == 200 else 1)

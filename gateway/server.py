@@ -1,7 +1,6 @@
 """Runs the gateway: the listening socket, the worker processes and the signals."""
 
 import asyncio
-import gc
 import logging
 import multiprocessing
 import os
@@ -22,12 +21,12 @@ import uvicorn
 import uvloop
 from prometheus_client.multiprocess import mark_process_dead
 
-from gateway.app import App
+from gateway.app import Gateway
 from gateway.config.settings import Settings
 from gateway.core.errors import SetupError
-from gateway.raw.generator import Model
+from gateway.core.garbage import collect_rarely
 from gateway.protocol import Protocol
-from gateway.telemetry import configure_logging
+from gateway.telemetry.logs import configure_logging
 
 log = logging.getLogger("gateway")
 
@@ -72,7 +71,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     bound = f"[{host}]" if ":" in host else host
     url = f"http://{'127.0.0.1' if host in ('0.0.0.0', '::') else bound}:{port}"
-    app = App(settings, url)  # a wrong setting shows here, before any worker starts
+    app = Gateway(settings, url)  # a wrong setting shows here, before any worker starts
     log.info("Listening on http://%s:%d", bound, port)
     if settings.workers == 1:
         return _run(app, lambda: listener)
@@ -98,9 +97,9 @@ def _reserve(listener: socket.socket) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: Gateway) -> None:
         config = uvicorn.Config(
-            app.asgi,
+            app,
             interface="asgi3",
             http=Protocol,
             ws="none",
@@ -120,7 +119,7 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit and sig == signal.SIGINT:  # a second Ctrl-C does not wait
             self._hurry.set()
-        self.should_exit = self._app.service.draining = True
+        self.should_exit = self._app.state.draining = True
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
@@ -149,31 +148,17 @@ class _Server(uvicorn.Server):
         return [transport for transport in transports if transport.get_write_buffer_size()]
 
 
-def _run(app: App, listener: Listener) -> None:
+def _run(app: Gateway, listener: Listener) -> None:
     async def main() -> None:
         sys.set_asyncgen_hooks(firstiter=None)  # each is closed by its reader, so none is listed
         async with app.running():
+            # Readiness speaks for all workers, so a new one must not refuse what others serve.
             if app.settings.workers > 1:
-                await _first_contact(app)
+                await app.first_contact()
             await _Server(app).serve([listener()])
 
-    # What is loaded by now lives for good, and requests make few cycles: collect less, and rarely.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    collect_rarely()
     uvloop.run(main())
-
-
-async def _first_contact(app: App) -> None:
-    """Readiness speaks for all workers, so a new one must not refuse what the others can serve."""
-
-    def pending(model: Model) -> bool:
-        replicas = model.pool.replicas
-        away = replicas and all(replica.checked and replica.problem for replica in replicas)
-        return not (model.profile or away)
-
-    give_up = monotonic() + app.settings.health_timeout
-    while monotonic() < give_up and any(map(pending, app.service.catalog.models)):
-        await asyncio.sleep(0.01)
 
 
 def _work(settings: Settings, listener: Listener, url: str | None) -> None:
@@ -186,7 +171,7 @@ def _work(settings: Settings, listener: Listener, url: str | None) -> None:
             os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=follow_supervisor, daemon=True).start()
-    _run(App(settings, url), listener)
+    _run(Gateway(settings, url), listener)
 
 
 def _supervise(settings: Settings, listener: Listener, url: str) -> None:

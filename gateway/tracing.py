@@ -6,12 +6,15 @@ from contextlib import aclosing
 from http import HTTPMethod
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from gateway import __version__
 from gateway.core.errors import STATUS, GatewayError, SetupError
 from gateway.core.events import Steps
 from gateway.core.request import BackendCall, Json
-from gateway.telemetry import Report
-from gateway.upstream.replica import Replica, Witness
+from gateway.telemetry.report import Report
+from gateway.upstream.replica import Replica
+from gateway.upstream.sending import CallStage, Dispatch
 
 try:
     from opentelemetry import propagate, trace
@@ -63,9 +66,19 @@ class Tracer:
             self._tracer, self._tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
         )
 
-    def close(self) -> None:
+    def around(self, next_stage: CallStage) -> CallStage:
+        """The stage, with a span around each backend call."""
+
+        def traced(dispatch: Dispatch) -> Steps:
+            request = dispatch.caller.span
+            assert isinstance(request, RequestSpan)
+            return request.around_call(next_stage, dispatch)
+
+        return traced
+
+    def flush(self) -> None:
         """Sends the spans that are still waiting."""
-        self._provider.shutdown()
+        self._provider.force_flush()
 
 
 class RequestSpan:
@@ -80,23 +93,21 @@ class RequestSpan:
             "gateway.request_id": report.request_id,
             "gateway.cache": report.cache,
             "gen_ai.response.model": report.model,
-            "gen_ai.usage.input_tokens": report.prompt_tokens,
-            "gen_ai.usage.output_tokens": report.completion_tokens,
+            "gen_ai.usage.input_tokens": report.usage.prompt_tokens,
+            "gen_ai.usage.output_tokens": report.usage.completion_tokens,
         }
         self._span.set_attributes({name: value for name, value in attributes.items() if value})
         if report.error in _OUR_FAULTS:
             self._span.set_status(trace.StatusCode.ERROR)
         self._span.end()
 
-    async def send(
-        self, replica: Replica, call: BackendCall, headers: bytes, deadline: float, witness: Witness | None
-    ) -> Steps:
+    async def around_call(self, next_stage: CallStage, dispatch: Dispatch) -> Steps:
         """One backend call, in a span whose context the backend is given."""
-        attributes = _asked(replica, call)
+        attributes = _asked(dispatch.replica, dispatch.call)
         name = f"text_completion {attributes['gen_ai.request.model']}"
         parent = trace.set_span_in_context(self._span, Context())
         span = self._tracer.start_span(name, parent, trace.SpanKind.CLIENT, attributes)
-        steps = replica.generate(call, _with_context(headers, span), deadline, witness)
+        steps = next_stage(replace(dispatch, headers=_with_context(dispatch.headers, span)))
         written = 0
         try:
             async with aclosing(steps):

@@ -2,11 +2,10 @@
 
 import hashlib
 import hmac
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gateway.config.settings import Key, Settings
 from gateway.core.errors import GatewayError
-from gateway.raw.generator import Model
 
 
 class Keyring:
@@ -39,7 +38,8 @@ def _digest(key: Key) -> bytes:
     return hashlib.sha256((key.key or "").encode()).digest()
 
 
-def may_use(key: Key | None, model: Model) -> bool:
+def may_use(key: Key | None, names: Sequence[str]) -> bool:
+    """`names` are a model's name and aliases."""
     if key is None or key.models is None:
         return True
-    return any(name in key.models for name in (model.name, *model.options.aliases))
+    return any(name in key.models for name in names)

@@ -1,7 +1,7 @@
 """Requests and tokens per minute for each key: shared through Redis, or else per process.
 
 Use drains at the limit's rate, so a full minute's worth may come in one burst. Tokens are charged
-as each answer ends, and a request is admitted while any are left.
+when a request ends, and a new one is allowed while any are left.
 """
 
 import asyncio
@@ -25,20 +25,20 @@ local stored = redis.call('HMGET', KEYS[1], 'requests', 'tokens', 'at')
 local minutes = math.max(0, now - (tonumber(stored[3]) or now)) / 60
 local requests = math.max(0, (tonumber(stored[1]) or 0) - minutes * per_minute)
 local tokens = math.max(0, (tonumber(stored[2]) or 0) - minutes * tokens_per_minute)
-local admitted = (per_minute == 0 or requests + 1 <= per_minute)
+local allowed = (per_minute == 0 or requests + 1 <= per_minute)
     and (tokens_per_minute == 0 or tokens + 1 <= tokens_per_minute)
-if admitted and per_minute > 0 then requests = requests + ARGV[3] end
+if allowed and per_minute > 0 then requests = requests + ARGV[3] end
 if tokens_per_minute > 0 then tokens = tokens + ARGV[4] end
 redis.call('HSET', KEYS[1], 'requests', requests, 'tokens', tokens, 'at', now)
 redis.call('EXPIRE', KEYS[1], math.ceil(60 * (1 + tokens / math.max(1, tokens_per_minute))))
-return {admitted and 1 or 0, tostring(requests), tostring(tokens)}
+return {allowed and 1 or 0, tostring(requests), tostring(tokens)}
 """
 
 
 @dataclass(slots=True)
 class _Use:
-    per_minute: int
-    tokens_per_minute: int
+    per_minute: int = 0
+    tokens_per_minute: int = 0
     requests: float = 0
     tokens: float = 0
     at: float = 0
@@ -48,10 +48,10 @@ class _Use:
         minutes, self.at = (now - self.at) / 60, now
         self.requests = max(0, self.requests - minutes * self.per_minute)
         self.tokens = max(0, self.tokens - minutes * self.tokens_per_minute)
-        admitted = all(used + 1 <= limit for _, limit, used in self.meters())
-        self.requests += requests if admitted and self.per_minute else 0
+        allowed = all(used + 1 <= limit for _, limit, used in self.meters())
+        self.requests += requests if allowed and self.per_minute else 0
         self.tokens += tokens if self.tokens_per_minute else 0
-        return admitted
+        return allowed
 
     def meters(self) -> list[tuple[str, int, float]]:
         both = (
@@ -67,15 +67,17 @@ class Limiter:
         self._use: dict[str, _Use] = {}
         self._charges: set[asyncio.Task[bool | None]] = set()
 
-    async def admit(self, key: Key, headers: list[tuple[bytes, bytes]]) -> None:
+    async def count_request(self, key: Key, headers: list[tuple[bytes, bytes]]) -> None:
         """Count one request or raise a 429, and add OpenAI's headers either way."""
         if not (key.requests_per_minute or key.tokens_per_minute):
             return
-        fresh = _Use(key.requests_per_minute or 0, key.tokens_per_minute or 0)
-        use = self._use.setdefault(key.name, fresh)
-        admitted = await self._share(key, 1, 0)
-        if admitted is None:
-            admitted = use.add(1, 0)
+        use = self._use.setdefault(key.name, _Use())
+        # The count outlives a change of the key's limits.
+        use.per_minute = key.requests_per_minute or 0
+        use.tokens_per_minute = key.tokens_per_minute or 0
+        allowed = await self._share(key, 1, 0)
+        if allowed is None:
+            allowed = use.add(1, 0)
         for unit, limit, used in use.meters():
             values = {
                 "limit": limit,
@@ -86,7 +88,7 @@ class Limiter:
                 (f"x-ratelimit-{name}-{unit}".encode(), str(value).encode())
                 for name, value in values.items()
             ]
-        if not admitted:
+        if not allowed:
             wait, unit, limit = max(
                 (60 * (used + 1 - limit) / limit, unit, limit) for unit, limit, used in use.meters()
             )
@@ -95,6 +97,8 @@ class Limiter:
             raise GatewayError("rate_limit_exceeded", message, retry_after=wait)
 
     def charge(self, key: Key, tokens: int) -> None:
+        if not (key.tokens_per_minute and tokens):
+            return
         self._use[key.name].add(0, tokens)
         if self._redis:
             task = asyncio.create_task(self._share(key, 0, tokens))

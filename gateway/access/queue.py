@@ -1,58 +1,57 @@
-"""Bounds on the work that a model's backends are given."""
+"""The bound on how many requests a model runs at once."""
 
 import asyncio
 
-from gateway import telemetry
+from prometheus_client import Gauge
+
 from gateway.config.settings import ModelOptions
-from gateway.core.errors import GatewayError
+from gateway.core.errors import BackendFault
 
 
-class Admission:
-    """So many requests in flight, then a bounded wait in order of arrival, then 429."""
+class RequestQueue:
+    """So many requests in flight, then a bounded wait in order of arrival, then a 429."""
 
-    def __init__(self, options: ModelOptions) -> None:
-        self.queued = 0
-        self._options = options
-        self._slots = asyncio.Semaphore(options.max_in_flight)
+    def __init__(self, max_in_flight: int) -> None:
+        self._size = max_in_flight
+        self._places = asyncio.Semaphore(max_in_flight)
+        self._surplus = 0  # places that a lower limit has yet to take away
+        self._waiting = 0
 
-    async def enter(self, model: str) -> None:
-        if not self._slots.locked():
-            await self._slots.acquire()
-            return
-        if self.queued < self._options.max_queue:
-            self.queued += 1
-            gauge = telemetry.queued.labels(model)
-            gauge.inc()
-            try:
-                async with asyncio.timeout(self._options.queue_timeout):
-                    await self._slots.acquire()
+    def resize(self, max_in_flight: int) -> None:
+        """Requests that are running or waiting keep their places."""
+        self._surplus += self._size - max_in_flight
+        self._size = max_in_flight
+        while self._surplus < 0:
+            self._surplus += 1
+            self._places.release()
+
+    async def enter(self, options: ModelOptions, queued: Gauge) -> None:
+        while not self._places.locked():
+            await self._places.acquire()
+            if not self._surplus:
                 return
-            except TimeoutError:
-                pass
-            finally:
-                self.queued -= 1
-                gauge.dec()
-        message = "The model has too many requests in flight. Try again shortly."
-        raise GatewayError("overloaded", message, retry_after=1)
+            self._surplus -= 1
+        if self._waiting >= options.max_queue:
+            raise _full()
+        self._waiting += 1
+        queued.inc()
+        try:
+            async with asyncio.timeout(options.queue_timeout):
+                await self._places.acquire()
+        except TimeoutError:
+            raise _full() from None
+        finally:
+            self._waiting -= 1
+            queued.dec()
 
     def leave(self) -> None:
-        self._slots.release()
+        if self._surplus:
+            self._surplus -= 1
+        else:
+            self._places.release()
 
 
-class RetryBudget:
-    """Lets retries add a fifth to the load on struggling backends, after a first burst."""
-
-    BURST = 20.0
-    PER_CALL = 0.2
-
-    def __init__(self) -> None:
-        self._balance = self.BURST
-
-    def earn(self) -> None:
-        self._balance = min(self.BURST, self._balance + self.PER_CALL)
-
-    def spend(self) -> bool:
-        if self._balance < 1:
-            return False
-        self._balance -= 1
-        return True
+def _full() -> BackendFault:
+    """A fault of the model and not of the caller, so a fallback may answer instead."""
+    message = "The model has too many requests in flight. Try again shortly."
+    return BackendFault("overloaded", message, retry_after=1)

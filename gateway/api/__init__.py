@@ -1,1 +1,1 @@
-"""Wire formats in and out, one file per route family."""
+"""Wire formats in and out: HTTP itself, then one folder for each format."""

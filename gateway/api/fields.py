@@ -16,10 +16,10 @@ Stop = str | List[str] | None
 
 ANY_OBJECT = {"type": "object"}
 
-# Bookkeeping that cannot change an answer, so not worth a mention in x-gateway-ignored.
-_HARMLESS = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-)
+# Labels that ask nothing of the gateway, so they are not named in x-gateway-ignored.
+_LABELS = frozenset({"user", "safety_identifier", "prompt_cache_key"})
+# Fields that are named there only when they ask for more than the gateway does anyway.
+_IDLE_VALUES: Json = {"store": (False,), "service_tier": ("auto", "default"), "metadata": ({},)}
 _USE_FORMAT = "Use response_format instead."
 # Leaving any of these out would make the answer wrong.
 _REFUSED = {
@@ -45,7 +45,19 @@ def unknown_fields(body: Body) -> tuple[str, ...]:
         if body.model_extra.get(name) not in (None, "", []):
             raise unsupported(name, f"{name} is not supported. {advice}")
     given = body.model_extra.items()
-    return tuple(name for name, value in given if value is not None and name not in _HARMLESS)
+    return tuple(name for name, value in given if _asks_something(name, value))
+
+
+def _asks_something(name: str, value: object) -> bool:
+    return not (value is None or name in _LABELS or value in _IDLE_VALUES.get(name, ()))
+
+
+def without_stray_schema(payload: Json) -> Json:
+    """For the cache key. Entries made with such a field hold answers to the wrong schema."""
+    format = payload.get("response_format")
+    if not (format and (format.get("json_schema") or {}).get("schema") is not None):
+        return payload
+    return payload | {"response_format": {n: one for n, one in format.items() if n != "schema"}}
 
 
 def stops(stop: Stop, settings: Settings, param: str = "stop") -> tuple[str, ...]:
@@ -82,7 +94,7 @@ class ResponseFormat(Body):
         schema = self._value(settings, param)
         if self.type == "json_schema" and schema is not None:  # TGI 3.3 wraps it
             schema = schema.get("schema", schema)
-        for other in (self.json_schema and self.json_schema.schema_, self.schema_):
+        for other in (self.schema_, self.json_schema and self.json_schema.schema_):  # the last wins
             schema = other if isinstance(other, dict) else schema
         if schema is None and self.type == "json_object":
             schema = ANY_OBJECT

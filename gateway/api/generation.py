@@ -2,24 +2,28 @@
 
 import asyncio
 import re
-from contextlib import aclosing
-from functools import partial
 from time import monotonic
+from typing import TypeVar
 
 import orjson
 
+from gateway.access.keys import may_use
 from gateway.api.http.body import parse_json
 from gateway.api.http.exchange import Exchange
-from gateway.access.keys import may_use
 from gateway.api.service import Service
 from gateway.api.wire import Wire
 from gateway.config.settings import Key, Settings
+from gateway.core.caller import CacheMode, Caller
+from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas, fold
-from gateway.core.request import Request
-from gateway.raw.generator import Model
-from gateway.pipeline.job import CacheMode, Origin
+from gateway.core.usage import Usage
+from gateway.pipeline.job import Job, ServedModel
+from gateway.telemetry.report import Report
 
-HEAVY_BYTES = 64 * 1024
+W = TypeVar("W", bound=Wire)
+
+LARGE_BODY_BYTES = 64 * 1024
+_INLINE_TOKENS = 1024  # a reply with more logprobs is encoded in a thread
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _PRINTABLE = re.compile(rb"[ -~]{1,512}")
 
@@ -27,58 +31,55 @@ _PRINTABLE = re.compile(rb"[ -~]{1,512}")
 async def generate(
     wire_format: type[Wire], service: Service, exchange: Exchange, key: Key | None
 ) -> None:
-    request, heavy = await read_request(wire_format, exchange, service.settings)
-    model = choose_model(wire_format, request, service, exchange, key)
-    report = exchange.report
-    report.model = model.name
-    origin = await admit(service, exchange, key, model)
-    origin.heavy = heavy
-    await deliver(wire_format(request, report), origin, model, service, exchange)
+    await answer(await read(wire_format, exchange, service.settings), service, exchange, key)
 
 
-async def deliver(
-    wire: Wire, origin: Origin, model: Model, service: Service, exchange: Exchange
-) -> None:
-    request, report, exchange.wire = wire.request, wire.report, wire
-    exchange.watch(heartbeats=request.stream)
-    async with aclosing(await service.pipeline.answer(request, origin, model, report)) as deltas:
-        await (_stream if request.stream else _respond)(deltas, wire, exchange)
-    if origin.charge and report.cache in ("hit", "shared"):
-        origin.charge(report.prompt_tokens + report.completion_tokens)
-
-
-async def read_request(
-    wire_format: type[Wire], exchange: Exchange, settings: Settings
-) -> tuple[Request, bool]:
-    """The request, and whether it is so large that work on it must leave the event loop."""
+async def read(wire_format: type[W], exchange: Exchange, settings: Settings) -> W:
     body = await exchange.body()
 
-    def parse() -> Request:
-        return wire_format.parse(exchange.report.route, parse_json(body, settings), settings)
+    def parse() -> W:
+        return wire_format(parse_json(body, settings), settings, exchange.report)
 
-    if len(body) > HEAVY_BYTES:
-        return await asyncio.to_thread(parse), True
-    return parse(), False
+    return await asyncio.to_thread(parse) if len(body) > LARGE_BODY_BYTES else parse()
 
 
-def choose_model(
-    wire_format: type[Wire], request: Request, service: Service, exchange: Exchange, key: Key | None
-) -> Model:
-    default = None if wire_format.names_model else service.catalog.first_name
-    return service.model(exchange.model_in_path or request.model or default, key)
-
-
-async def admit(service: Service, exchange: Exchange, key: Key | None, model: Model) -> Origin:
-    origin = Origin(cache=_cache_mode(exchange), forward=_forwarded(exchange))
-    if exchange.span is not None:
-        origin.send = exchange.span.send
+async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | None) -> None:
+    request, report, limiter = wire.request, exchange.report, service.state.limiter
+    default = None if wire.names_model else service.catalog.first_name
+    model = service.model(exchange.model_in_path or request.model or default, key)
+    report.model = model.name
     if key:
-        await service.limiter.admit(key, exchange.reply_headers)
-        origin.caller = key.name
-        origin.may_fall_back = bool(model.fallback and may_use(key, model.fallback))
-        if key.tokens_per_minute:
-            origin.charge = partial(service.limiter.charge, key)
-    return origin
+        await limiter.count_request(key, exchange.reply_headers)
+    exchange.wire = wire
+    exchange.watch(heartbeats=request.stream)
+    job = Job(request, _caller(exchange, key, model), model, service.settings, report)
+    try:
+        deltas = service.state.pipeline(job)
+        try:
+            await (_stream if request.stream else _respond)(deltas, wire, exchange)
+        finally:
+            await deltas.aclose()
+    except GatewayError:
+        report.read_meter()
+        if not report.usage.completion_tokens:  # a failure that wrote nothing costs nothing
+            report.usage = Usage()
+        raise
+    finally:
+        report.read_meter()
+        if key:
+            limiter.charge(key, report.usage.total_tokens)
+
+
+def _caller(exchange: Exchange, key: Key | None, model: ServedModel) -> Caller:
+    return Caller(
+        name=key.name if key else "",
+        cache="bypass" if exchange.trace else _cache_mode(exchange),
+        forwarded_headers=_forwarded(exchange),
+        large_body=exchange.body_bytes > LARGE_BODY_BYTES,
+        may_fall_back=bool(model.fallback and may_use(key, model.fallback.names)),
+        span=exchange.span,
+        trace=exchange.trace,
+    )
 
 
 def _cache_mode(exchange: Exchange) -> CacheMode:
@@ -105,40 +106,39 @@ def _forwarded(exchange: Exchange) -> bytes:
 
 
 async def _stream(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
-    report = exchange.report
+    report, trace = exchange.report, exchange.trace
     unfinished = wire.request.choices
     async for delta in deltas:
         if report.first_token is None:
             report.first_token = monotonic()
+        if trace is not None:
+            trace.answer.append(delta)
         if delta.finish:
-            count_usage(delta, wire)
             unfinished -= 1
-            if not unfinished:
-                await exchange.send_event(wire.chunk(delta) + wire.end(), last=True)
-                continue
-        if events := wire.chunk(delta):
+            _settle(report, [delta], last=not unfinished)
+        if not unfinished:
+            await exchange.send_event(wire.chunk(delta) + wire.end(), last=True)
+        elif events := wire.chunk(delta):
             await exchange.send_event(events)
 
 
 async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
     choices = fold([delta async for delta in deltas])
-    tokens = 0
-    for choice in choices:
-        count_usage(choice, wire)
-        tokens += len(choice.tokens) + len(choice.prefill)
+    if exchange.trace is not None:
+        exchange.trace.answer = choices
+    _settle(exchange.report, choices, last=True)
 
     def encode() -> bytes:
         return orjson.dumps(wire.whole(choices))
 
-    await exchange.respond(200, await asyncio.to_thread(encode) if tokens > 1024 else encode())
+    tokens = sum([len(choice.tokens) + len(choice.prefill) for choice in choices])
+    body = await asyncio.to_thread(encode) if tokens > _INLINE_TOKENS else encode()
+    await exchange.respond(200, body)
 
 
-def count_usage(choice: Delta, wire: Wire) -> None:
-    assert choice.finish
-    wire.report.completion_tokens += choice.finish.completion_tokens
-    wire.report.reasoning_tokens += choice.finish.reasoning_tokens
-    if choice.index % wire.request.n == 0:  # a prompt counts once, however many choices it has
-        wire.report.prompt_tokens += choice.finish.prompt_tokens
-        if choice.finish.cached_tokens is not None:
-            earlier = wire.report.cached_tokens or 0
-            wire.report.cached_tokens = earlier + choice.finish.cached_tokens
+def _settle(report: Report, finished: list[Delta], last: bool) -> None:
+    for choice in finished:
+        assert report.meter and choice.finish
+        report.meter.settle(choice.index, choice.finish)
+    if last:
+        report.read_meter()

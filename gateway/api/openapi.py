@@ -2,17 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from pydantic.json_schema import models_json_schema
 
 from gateway import __version__
-from gateway.api import tgi
+from gateway.api.http.route import Route
+from gateway.api.tgi import generate as tgi
 from gateway.core.errors import STATUS
 from gateway.core.request import Json
-
-if TYPE_CHECKING:
-    from gateway.api.routes import Route
 
 _REFERENCE = "#/components/schemas/{model}"
 _DESCRIPTION = (
@@ -49,7 +46,7 @@ _ERRORS = {
 }
 
 
-def document(routes: Sequence["Route"], keyed: bool) -> Json:
+def document(routes: Sequence[Route], keyed: bool) -> Json:
     bodies = dict.fromkeys(route.body for route in routes if route.body)
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=_REFERENCE
@@ -69,7 +66,7 @@ def _json(name: str) -> Json:
     return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=name)}}}
 
 
-def _operation(route: "Route", keyed: bool) -> Json:
+def _operation(route: Route, keyed: bool) -> Json:
     generates = route.body is not None and "stream" in route.body.model_fields
     kinds = [route.reply_type, *["text/event-stream"] * generates]
     in_path = [

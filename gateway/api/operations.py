@@ -5,12 +5,11 @@ import time
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gateway import telemetry
-from gateway.api.http.exchange import Exchange
 from gateway.access.keys import may_use
+from gateway.api.http.exchange import Exchange
 from gateway.api.service import Service
 from gateway.config.settings import Key
-from gateway.core.errors import GatewayError
+from gateway.core.errors import GatewayError, not_ready
 from gateway.core.request import Json
 
 _STARTED = int(time.time())
@@ -21,15 +20,17 @@ def _listing(name: str) -> Json:
 
 
 async def list_models(service: Service, exchange: Exchange, key: Key | None) -> None:
-    models = [model for model in service.catalog.models if model.name and may_use(key, model)]
-    names = [name for model in models for name in (model.name, *model.options.aliases)]
+    models = [model for model in service.catalog.models if model.name and may_use(key, model.names)]
+    names = [name for model in models for name in model.names]
     await exchange.respond_json({"object": "list", "data": [_listing(name) for name in names]})
 
 
 async def show_model(service: Service, exchange: Exchange, key: Key | None) -> None:
     name = exchange.model_in_path or ""
     model = service.model(name, key)
-    known = name if name in model.options.aliases else model.name or model.ready().name
+    known = name if name in model.options.aliases else model.name
+    if not known:
+        raise not_ready()
     await exchange.respond_json(_listing(known))
 
 
@@ -38,13 +39,13 @@ async def health(service: Service, exchange: Exchange, key: Key | None) -> None:
 
 
 async def readiness(service: Service, exchange: Exchange, key: Key | None) -> None:
-    if service.draining:
+    if service.state.draining:
         raise GatewayError("backend_unavailable", "The gateway is shutting down.")
-    if not any(model.profile for model in service.catalog.models):
+    if not any(model.generator.is_ready for model in service.catalog.models):
         raise GatewayError("backend_unavailable", "No backend has answered yet.")
     await exchange.respond_json({"status": "ready"})
 
 
 async def metrics(service: Service, exchange: Exchange, key: Key | None) -> None:
-    page = await asyncio.to_thread(telemetry.scrape)
+    page = await asyncio.to_thread(service.state.metrics.scrape)
     await exchange.respond(200, page, CONTENT_TYPE_PLAIN_0_0_4.encode())

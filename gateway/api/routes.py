@@ -2,36 +2,20 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 
-from gateway.api import openai, openapi, operations, playground, tgi, tokenizing
-from gateway.api.http.body import Body
+from gateway.api import openapi, operations, tokenizing
+from gateway.api.generation import generate
+from gateway.api.http.exchange import Exchange
+from gateway.api.http.route import Route
 from gateway.api.openai.chat import ChatBody, ChatWire
 from gateway.api.openai.completions import CompletionBody, CompletionsWire
-from gateway.api.http.exchange import Exchange
-from gateway.api.generation import generate
 from gateway.api.openai.responses import ResponsesWire
 from gateway.api.openai.responses_request import ResponsesBody
+from gateway.api.playground import handlers as playground
 from gateway.api.service import Service
+from gateway.api.tgi import generate as tgi
 from gateway.config.settings import Key, Settings
-from gateway.core.errors import GatewayError
-from gateway.core.request import Json
-
-Handler = Callable[[Service, Exchange, Key | None], Awaitable[None]]
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    method: str
-    path: str  # also its label in metrics and logs
-    summary: str
-    handler: Handler
-    body: type[Body] | None = None  # what its handler validates; this is for /openapi.json
-    error_body: Callable[[GatewayError], Json] = openai.error_body
-    probe: bool = False  # needs no key, answers while draining, and is not logged
-    reply_type: str = "application/json"
 
 
 def routes_for(settings: Settings) -> list[Route]:
@@ -64,7 +48,7 @@ ROUTES = [
             ("/", "TGI's root route"),
         )
     ),
-    _get("/info", "Describe the model, as TGI does", tgi.info, error_body=tgi.error_body),
+    _get("/info", "Describe the model, as TGI does", info, error_body=tgi.error_body),
     _post("/tokenize", "Turn text into tokens", tokenizing.tokenize, tokenizing.TokenizeBody),
     _post("/detokenize", "Turn tokens into text", tokenizing.detokenize, tokenizing.DetokenizeBody),
     _get("/tokenizer_info", "Show special tokens and the template", tokenizing.tokenizer_info),

@@ -1,20 +1,17 @@
 """/tokenize, /detokenize and /tokenizer_info, in the shapes that evaluation harnesses use."""
 
 import asyncio
-from functools import partial
 from typing import TypeVar
 
+from gateway.api.fields import TokenId
 from gateway.api.http.body import Body, List, parse_json, validate
 from gateway.api.http.exchange import Exchange
-from gateway.api.fields import TokenId
-from gateway.api.service import Service
+from gateway.api.service import Service, profile_of
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.request import Json
-from gateway.raw.generator import Model
 from gateway.raw.model.profile import Profile
 from gateway.raw.prompt import Encoder
-from gateway.upstream.attempts import consult
 
 # Harnesses tokenize documents longer than the context, but the reply must stay a sane size.
 MAX_CHARACTERS = 2**21
@@ -44,15 +41,15 @@ async def _read(
 ) -> tuple[B, Profile, Encoder]:
     data = await exchange.body()
     body = await asyncio.to_thread(lambda: validate(shape, parse_json(data, service.settings)))
-    model = _model(service, exchange, key, body.model)
+    profile = _profile(service, exchange, key, body.model)
     exchange.watch(heartbeats=False)
-    return body, model.ready(), Encoder(model.ready(), partial(consult, model))
+    return body, profile, Encoder(profile)
 
 
-def _model(service: Service, exchange: Exchange, key: Key | None, name: str | None) -> Model:
+def _profile(service: Service, exchange: Exchange, key: Key | None, name: str | None) -> Profile:
     model = service.model(exchange.model_in_path or name or service.catalog.first_name, key)
     exchange.report.model = model.name
-    return model
+    return profile_of(model)
 
 
 def _knows_tokens(profile: Profile) -> bool:
@@ -104,7 +101,7 @@ async def detokenize(service: Service, exchange: Exchange, key: Key | None) -> N
 
 
 async def tokenizer_info(service: Service, exchange: Exchange, key: Key | None) -> None:
-    profile = _model(service, exchange, key, None).ready()
+    profile = _profile(service, exchange, key, None)
     if not (_knows_tokens(profile) and "eos_token" in profile.named_tokens):
         raise GatewayError("not_found", _NO_TOKENIZER)  # lm-eval then loads its own
     await exchange.respond_json(

@@ -1,4 +1,4 @@
-"""A wire format: how one route family reads a request and writes its answer."""
+"""A wire format: how one family of routes reads a request and writes its answer."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -7,19 +7,21 @@ from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta
 from gateway.core.request import Json, Request
-from gateway.telemetry import Report
+from gateway.telemetry.report import Report
 
 
 class Wire(ABC):
+    """One is made for each request. It keeps whatever of the body its reply depends on."""
+
     names_model: ClassVar[bool] = True  # whether its clients have a field for the model
 
-    def __init__(self, request: Request, report: Report) -> None:
-        self.request = request
-        self.report = report  # has the model's name, and the usage so far
+    def __init__(self, payload: Json, settings: Settings, report: Report) -> None:
+        self.report = report  # has the model's name, and in the end the usage
+        self.request = self.read(payload, settings)
 
-    @staticmethod
     @abstractmethod
-    def parse(route: str, payload: Json, settings: Settings) -> Request: ...
+    def read(self, payload: Json, settings: Settings) -> Request:
+        """Validates the body. It may be run in a thread."""
 
     @abstractmethod
     def whole(self, choices: list[Delta]) -> object:

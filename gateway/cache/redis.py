@@ -20,8 +20,8 @@ from redis.exceptions import (
     ResponseError,
 )
 
-from gateway import telemetry
 from gateway.core.errors import SetupError
+from gateway.telemetry.metrics import Metrics
 
 log = logging.getLogger("gateway")
 
@@ -40,8 +40,9 @@ _FAILURES = (RedisError, RedisClusterException, OSError)
 class RedisLink:
     """A failure costs one short timeout. Redis is then skipped until a check finds it well."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, metrics: Metrics) -> None:
         self.up = True
+        self._metrics = metrics
         self._url = url
         self._timeout = timeout
         self._turns = asyncio.Semaphore(_CONNECTIONS)
@@ -82,7 +83,7 @@ class RedisLink:
             reason = str(error) or type(error).__name__
             log.warning("Redis is away, so nothing is cached and limits are local: %s", reason)
         self.up = False
-        telemetry.redis_up().set(0)
+        self._metrics.redis_up.set(0)
 
     async def watch(self) -> NoReturn:
         """Run until cancelled."""
@@ -91,7 +92,9 @@ class RedisLink:
                 await self._check()
                 await asyncio.sleep(_CHECK_SECONDS)
         finally:
-            await self._close(self._client)
+            # A client belongs to one event loop, and the next watch may run on another.
+            stale, self._client = self._client, _connect(self._url, self._timeout)
+            await self._close(stale)
 
     async def _check(self) -> None:
         # A new client finds a new primary or cluster layout, and holds no dead connection.
@@ -104,10 +107,10 @@ class RedisLink:
             stale = client
         else:
             if client is self._client:
-                telemetry.redis_up().set(self.up)
+                self._metrics.redis_up.set(self.up)
                 return
             stale, self._client, self.up = self._client, client, True
-            telemetry.redis_up().set(1)
+            self._metrics.redis_up.set(1)
             log.info("Redis is back")
         await self._close(stale)
 

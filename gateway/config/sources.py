@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from hashlib import sha256
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,22 @@ def load_settings(flags: Json, config: str | None, environment: Mapping[str, str
     origins = {name: variable_name(name) for name in from_variables}
     origins |= {name: flag_name(name) for name in flags}
     _let_win(origins, from_file.get("models"))
+    return _validated(from_file | from_variables | flags, origins, config)
+
+
+def settings_from(
+    config: str | PathLike[str] | Mapping[str, Any], environment: Mapping[str, str]
+) -> Settings:
+    """From a file or its content alone. Only a `${NAME}` in it reads the environment."""
+    if isinstance(config, Mapping):
+        content = _expand(dict(config), environment, "the configuration")
+        return _validated(_sections(content), {}, None)
+    return _validated(_read_file(Path(config), environment), {}, str(config))
+
+
+def _validated(values: Json, origins: dict[str, str], config: str | None) -> Settings:
     try:
-        settings = Settings.model_validate(from_file | from_variables | flags)
+        settings = Settings.model_validate(values)
     except ValidationError as error:
         problems = [_describe(problem, origins, config) for problem in error.errors()]
         raise SetupError("\n".join(problems)) from None
@@ -142,6 +157,10 @@ def _read_file(path: Path, environment: Mapping[str, str]) -> Json:
         raise SetupError(f"{path} is not YAML: {str(error).splitlines()[0]}") from None
     if more or not isinstance(document, dict):
         raise SetupError(f"{path} must hold settings as `name: value` lines, in one document")
+    return _sections(document)
+
+
+def _sections(document: Json) -> Json:
     values = _section(document)
     models = values.get("models")
     if isinstance(models, dict):
@@ -166,7 +185,7 @@ def _section(values: Any) -> Any:
     return section
 
 
-def _expand(value: Any, environment: Mapping[str, str], path: Path) -> Any:
+def _expand(value: Any, environment: Mapping[str, str], path: Path | str) -> Any:
     """`${NAME}` is replaced after parsing, so that a secret's characters are never YAML."""
 
     def secret(found: re.Match[str]) -> str:

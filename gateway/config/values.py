@@ -6,8 +6,8 @@ from urllib.parse import urlsplit, urlunsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from gateway.upstream.dialects import DIALECTS
 from gateway.raw.parsing import FAMILIES
+from gateway.upstream.dialects import DIALECTS
 
 # People paste the URL that they last called, not the server's root.
 _PASTED_ROUTE = re.compile(

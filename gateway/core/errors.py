@@ -1,6 +1,6 @@
 """Every failure that a caller can see. The code decides the status."""
 
-from typing import Literal, Self
+from typing import Literal
 
 Code = Literal[
     "invalid_request",
@@ -59,18 +59,13 @@ class GatewayError(Exception):
         self.param = param
         self.retry_after = retry_after
 
-    def __copy__(self) -> Self:
-        twin = type(self).__new__(type(self), *self.args)
-        twin.__dict__.update(self.__dict__)
-        return twin
-
     @property
     def status(self) -> int:
         return STATUS[self.code]
 
 
 class BackendFault(GatewayError):
-    """The replica's failure, not the caller's, so another attempt may succeed.
+    """The backend's failure, not the caller's, so another attempt may succeed.
 
     `detail` is for the operator's log only: it may name addresses.
     """
@@ -94,13 +89,6 @@ class SetupError(Exception):
     """Something that the operator has to fix: a setting, a file or a missing package."""
 
 
-def drop_frames(error: BaseException | None) -> None:
-    """An exception and its frames are a cycle, which would keep the request until a collection."""
-    while error is not None:
-        error.__traceback__ = None
-        error = error.__context__
-
-
 def invalid(param: str | None, message: str) -> GatewayError:
     return GatewayError("invalid_request", message, param)
 
@@ -111,6 +99,11 @@ def unsupported(param: str, message: str) -> GatewayError:
 
 def backend_error(what: str, detail: str = "") -> BackendFault:
     return BackendFault("backend_error", f"The backend {what}. Try again, or see its log.", detail)
+
+
+def not_ready() -> BackendFault:
+    message = "The model's backend has not answered yet. Try again once it has started."
+    return BackendFault("backend_unavailable", message, retry_after=1)
 
 
 def nan_output() -> GatewayError:

@@ -10,6 +10,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gateway.core.messages import Reasoning, Text
+
 # Why generation ended: the model finished, a caller's stop matched, or the token limit came.
 Cause = Literal["eos", "stop", "length"]
 
@@ -30,6 +32,10 @@ class Token(Struct, gc=False):
     utf8: list[int] | None = None  # the true bytes, where they differ from the text's
     shown: str | None = None  # what cleaning left of the text, where it removed some
 
+    @property
+    def visible_text(self) -> str:
+        return self.text if self.shown is None else self.shown
+
 
 class Step(Struct, gc=False):
     """All that one read from a backend brought."""
@@ -43,12 +49,19 @@ class Step(Struct, gc=False):
     cached_tokens: int | None = None  # how much of the prompt the engine's prefix cache held
 
 
-class CallPart(Struct, gc=False):
+class ToolCallPart(Struct, gc=False):
     """More of one tool call. Ids are the wire format's to make, so a replay gets fresh ones."""
 
     index: int
     name: str | None = None  # on a call's first part only
     arguments: str = ""
+
+    @property
+    def text(self) -> str:
+        return self.arguments
+
+
+Part = Text | Reasoning | ToolCallPart
 
 
 class Finish(Struct, gc=False):
@@ -62,52 +75,70 @@ class Finish(Struct, gc=False):
     calls: int = 0
     problem: str | None = None  # why the calls cannot be used
     cached_tokens: int | None = None
+    stop: str | None = None  # the caller's stop that matched
 
 
 class Delta(Struct, gc=False):
     """More of one choice. A whole answer is the same thing, folded."""
 
     index: int
-    text: str = ""
+    parts: Sequence[Part] = ()  # in the order in which the model wrote them
     tokens: Sequence[Token] = ()  # only when the request asks for them
     finish: Finish | None = None
     echo: str = ""  # the prompt's text, on a choice's first delta
     prefill: Sequence[Token] = ()  # and its scored tokens
-    reasoning: str = ""
-    calls: Sequence[CallPart] = ()
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Text])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Reasoning])
+
+    @property
+    def calls(self) -> list[ToolCallPart]:
+        return [part for part in self.parts if type(part) is ToolCallPart]
+
+    @property
+    def characters(self) -> int:
+        return sum([len(part.text) for part in self.parts])
 
 
 Steps = AsyncGenerator[Step, None]
 Deltas = AsyncGenerator[Delta, None]
 
 
-def fold(deltas: Iterable[Delta]) -> list[Delta]:
+def fold(deltas: Sequence[Delta]) -> list[Delta]:
     """One delta per choice, in index order."""
+    if len(deltas) == 1:
+        return list(deltas)
     choices: dict[int, list[Delta]] = {}
     for delta in deltas:
         choices.setdefault(delta.index, []).append(delta)
     return [_join(choices[index]) for index in sorted(choices)]
 
 
-def _join(parts: list[Delta]) -> Delta:
-    if len(parts) == 1:
-        return parts[0]
-    return Delta(
-        parts[0].index,
-        "".join([part.text for part in parts]),
-        [token for part in parts for token in part.tokens],
-        parts[-1].finish,
-        parts[0].echo,
-        parts[0].prefill,
-        "".join([part.reasoning for part in parts]),
-        join_calls([call for part in parts for call in part.calls]),
-    )
+def _join(deltas: list[Delta]) -> Delta:
+    first = deltas[0]
+    if len(deltas) == 1:
+        return first
+    parts = join_parts([part for delta in deltas for part in delta.parts])
+    tokens = [token for delta in deltas for token in delta.tokens]
+    return Delta(first.index, parts, tokens, deltas[-1].finish, first.echo, first.prefill)
 
 
-def join_calls(parts: list[CallPart]) -> list[CallPart]:
-    """One part per call."""
-    calls = [list(same) for _, same in groupby(parts, lambda part: part.index)]
-    return [
-        CallPart(call[0].index, call[0].name, "".join([part.arguments for part in call]))
-        for call in calls
-    ]
+def join_parts(parts: Iterable[Part]) -> list[Part]:
+    """Makes one part of each run of text, of reasoning, or of the same call."""
+    return [_join_run(list(run)) for _, run in groupby(parts, _run_of)]
+
+
+def _run_of(part: Part) -> object:
+    return part.index if isinstance(part, ToolCallPart) else type(part)
+
+
+def _join_run(run: list[Part]) -> Part:
+    first, text = run[0], "".join([part.text for part in run])
+    if isinstance(first, ToolCallPart):
+        return ToolCallPart(first.index, first.name, text)
+    return type(first)(text)

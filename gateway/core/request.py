@@ -1,11 +1,13 @@
-"""What flows forward: one `Request` from any route, and one `BackendCall` per backend generation."""
+"""What flows forward: one `Request` from any route, and a `BackendCall` for each generation."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 from msgspec.structs import replace
+
+from gateway.core.messages import Message
 
 Json = dict[str, Any]
 
@@ -58,8 +60,8 @@ class Tools(Struct, frozen=True):
 
 
 class Chat(Struct, frozen=True):
-    messages: list[Json]  # as chat templates expect them: text content and no nulls
-    variables: Json = field(default_factory=dict)
+    messages: Sequence[Message]
+    variables: Json = field(default_factory=dict)  # for the chat template
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 

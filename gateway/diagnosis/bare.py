@@ -23,7 +23,7 @@ class Ask:
 
 
 @dataclass(frozen=True, slots=True)
-class Engine:
+class BareRoute:
     path: str
     body: Callable[[Ask, Facts], Json]
     text: str  # dotted paths into the reply, where * is every item of a list
@@ -67,27 +67,27 @@ def _when(wanted: bool, **fields: Any) -> Json:
 
 
 ENGINES = {
-    "tgi": Engine(
+    "tgi": BareRoute(
         "/generate", _tgi, "generated_text", "details.finish_reason", "details.tokens.*.logprob"
     ),
-    "llamacpp": Engine(
+    "llamacpp": BareRoute(
         "/completion", _llamacpp, "content", "stop_type", "completion_probabilities.*.logprob"
     ),
-    "vllm": Engine(
+    "vllm": BareRoute(
         "/v1/completions",
         _vllm,
         "choices.*.text",
         "choices.*.finish_reason",
         "choices.*.logprobs.token_logprobs.*",
     ),
-    "sglang": Engine(
+    "sglang": BareRoute(
         "/generate",
         _sglang,
         "text",
         "meta_info.finish_reason.type",
         "meta_info.output_token_logprobs.*.0",
     ),
-    "ollama": Engine("/api/generate", _ollama, "response", "done_reason", "logprobs.*.logprob"),
+    "ollama": BareRoute("/api/generate", _ollama, "response", "done_reason", "logprobs.*.logprob"),
 }
 
 

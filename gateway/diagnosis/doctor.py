@@ -8,10 +8,10 @@ from gateway.config.settings import Settings
 from gateway.config.sources import flag_name, variable_name
 from gateway.core.errors import BackendFault
 from gateway.diagnosis.probes import Finding, Probes, Reply
-from gateway.diagnosis.session import Session, unusable
+from gateway.diagnosis.session import Session, raw_generator, unusable
 from gateway.diagnosis.terminal import heading, printable
-from gateway.upstream.dialects.base import notices
 from gateway.raw.model.profile import Profile
+from gateway.upstream.dialects.base import notices
 
 SETTINGS = ("backend_token", "dialect", "tokenizer", "backend_model")
 # Long enough to load a model. Nothing is retried, so that each answer is the backend's first.
@@ -31,8 +31,9 @@ async def examine(settings: Settings, say: Callable[[str], None]) -> bool:
     """False if the backend failed one of the gateway's own calls."""
     async with aclosing(Session(settings)) as session:
         (model,) = session.service.catalog.models
-        await session.discover(model)
-        say("\n".join(map(printable, _facts(model.ready()))))
+        generator = raw_generator(model)
+        await session.discover(generator)
+        say("\n".join(map(printable, _facts(generator.ready()))))
         probes, findings = Probes(session, model), []
         for number, (title, probe) in enumerate(_FAILURES.items(), 1):
             try:
@@ -46,11 +47,11 @@ async def examine(settings: Settings, say: Callable[[str], None]) -> bool:
         works = all(one.gateway.status < 500 for finding in findings for one in finding.trials)
         if not works:
             say("It also failed calls from the gateway. See its log before you serve it.")
-        dialect = model.ready().dialect
+        dialect = generator.ready().dialect
         scores = await probes.scores_prompts() if dialect.scoring_flag() else None
         for notice in notices(dialect, scores):
             say(printable(f"Note: {notice}"))
-        say("\n".join(map(printable, _advice(settings, model.ready()))))
+        say("\n".join(map(printable, _advice(settings, generator.ready()))))
         return works
 
 

@@ -7,17 +7,18 @@ from typing import Any
 import orjson
 
 from gateway import grammar
-from gateway.api import tgi
 from gateway.api.fields import ResponseFormat
 from gateway.api.openai.common import finish_reason
+from gateway.api.tgi.info import describe
 from gateway.core.errors import BackendFault
+from gateway.core.messages import Message, Text
 from gateway.core.request import Chat, Format, Json
 from gateway.diagnosis.bare import ENGINES, Ask, found_at
-from gateway.diagnosis.session import CHAT, COMPLETIONS, GENERATE, Session
+from gateway.diagnosis.session import CHAT, COMPLETIONS, GENERATE, Session, raw_generator
+from gateway.pipeline.job import ServedModel
+from gateway.raw.prompt import render
 from gateway.upstream.dialects.base import logprob, status_error
 from gateway.upstream.dialects.framing import parse_json
-from gateway.raw.generator import Model
-from gateway.raw.prompt import render
 
 _LIMIT = 32
 _QUESTION = "What is 4*2 ?"
@@ -57,9 +58,10 @@ class Finding:
 
 
 class Probes:
-    def __init__(self, session: Session, model: Model) -> None:
-        self._session, self._model, self._profile = session, model, model.ready()
-        self._endpoint = model.pool.serving()[0].endpoint
+    def __init__(self, session: Session, model: ServedModel) -> None:
+        generator = raw_generator(model)
+        self._session, self._model, self._profile = session, model, generator.ready()
+        self._endpoint = generator.pool.serving()[0].endpoint
 
     async def template(self) -> Finding:
         ask = Ask(_QUESTION, _LIMIT, templated=False)
@@ -105,7 +107,7 @@ class Probes:
 
     async def harness(self) -> Finding:
         status, info = await self._send("/info", None)
-        described = tgi.describe(self._model, self._session.service.settings)
+        described = describe(self._model, self._session.service.settings)
         dtype = Trial("GET /info", _dtype(status, info), _dtype(200, described))
         parameters = {"max_new_tokens": 4, "do_sample": None}
         nulls = Trial(
@@ -156,7 +158,7 @@ class Probes:
 
     def _rendered(self, question: str) -> str:
         """So that the first failure does not hide the others."""
-        chat = Chat([{"role": "user", "content": question}])
+        chat = Chat([Message("user", [Text(question)])])
         return render(self._profile, chat, None) if self._profile.template else question
 
     async def _chat(self, question: str, fields: Json | None = None) -> Reply:

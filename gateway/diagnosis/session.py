@@ -1,30 +1,33 @@
-"""The real pipeline in this process, with no port, no Redis and no cache."""
+"""The real handler and pipeline in this process, with no port, no Redis and no cache."""
 
 import asyncio
 import logging
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
-from gateway.api import openai, tgi
+import orjson
+from starlette.types import Message
+
+from gateway.access.keys import may_use
+from gateway.api.explanation import explanation
+from gateway.api.generation import answer, read
+from gateway.api.http.exchange import Exchange
+from gateway.api.openai import common as openai
 from gateway.api.openai.chat import ChatWire
 from gateway.api.openai.completions import CompletionsWire
-from gateway.api.http.exchange import new_id
-from gateway.api.explanation import explanation
-from gateway.api.generation import count_usage
-from gateway.access.keys import may_use
 from gateway.api.openai.responses import ResponsesWire
+from gateway.api.tgi import generate as tgi
 from gateway.api.wire import Wire
-from gateway.app import App
+from gateway.app import Gateway
 from gateway.config.settings import Key, Settings
 from gateway.core.errors import BackendFault, GatewayError, SetupError
 from gateway.core.events import Delta, fold
 from gateway.core.request import Json
+from gateway.core.trace import Trace
 from gateway.diagnosis.terminal import printable
-from gateway.raw.generator import Model
-from gateway.pipeline.job import Origin
-from gateway.telemetry import Report
+from gateway.pipeline.job import ServedModel
+from gateway.raw.generator import RawGenerator
 from gateway.upstream.replica import MALFORMED, malformed
 
 log = logging.getLogger("gateway")
@@ -51,46 +54,49 @@ class Outcome:
 
 class Session:
     def __init__(self, settings: Settings) -> None:
-        self.service = App(settings.model_copy(update={"redis": None, "tracing": False})).service
-        self._watchers: dict[Model, asyncio.Task[None]] = {}
+        gateway = Gateway(settings.model_copy(update={"redis": None, "tracing": False}))
+        self.service = gateway.service
+        self._watchers: dict[RawGenerator, asyncio.Task[None]] = {}
 
     async def ask(self, route: str, payload: Json, key: Key | None = None) -> Outcome:
         service, wire_format = self.service, WIRES[route]
-        report = Report(f"req_{new_id()}", "POST", route, monotonic())
-        origin = Origin(key.name if key else "")
-        origin.forward = b"x-request-id: %s\r\n" % report.request_id.encode()
-        trace = origin.record()
+        exchange = _exchange(route, payload, service.settings)
+        trace = exchange.trace = Trace()
         try:
-            request = wire_format.parse(route, payload, service.settings)
-            default = None if wire_format.names_model else service.catalog.first_name
-            model = service.catalog.find(request.model or default)
-            origin.may_fall_back = bool(model.fallback and may_use(key, model.fallback))
-            await self._discover_either(model, model.fallback if origin.may_fall_back else None)
-            service.model(request.model or default, key)
-            deltas = await service.pipeline.answer(request, origin, model, report)
-            async with aclosing(deltas):
-                choices = fold([delta async for delta in deltas])
+            wire = await read(wire_format, exchange, service.settings)
+            await self._discover_for(wire, key)
+            await answer(wire, service, exchange, key)
         except GatewayError as error:
             body = (tgi if wire_format is tgi.TgiWire else openai).error_body(error)
-            return Outcome(route, error.status, body, [], error, explanation(trace, report))
-        wire = wire_format(request, report)
-        for choice in choices:
-            count_usage(choice, wire)
-        return Outcome(route, 200, wire.whole(choices), choices, None, explanation(trace, report))
+            told = explanation(trace, exchange.report)
+            return Outcome(route, error.status, body, [], error, told)
+        finally:
+            exchange.close()
+        choices, told = fold(trace.answer), explanation(trace, exchange.report)
+        unused_wire = wire_format(payload, service.settings, exchange.report)
+        return Outcome(route, 200, unused_wire.whole(choices), choices, None, told)
 
-    async def _discover_either(self, model: Model, fallback: Model | None) -> None:
+    async def _discover_for(self, wire: Wire, key: Key | None) -> None:
+        """The request's model and its fallback. It is enough that one of them answers."""
+        catalog = self.service.catalog
+        model = catalog.find(
+            wire.request.model or (None if wire.names_model else catalog.first_name)
+        )
+        models = [model]
+        if model.fallback and may_use(key, model.fallback.names):
+            models.append(model.fallback)
         problems = []
-        for one in filter(None, (model, fallback)):
+        for one in models:
             try:
-                await self.discover(one)
+                await self.discover(raw_generator(one))
             except SetupError as problem:
                 problems.append(problem)
-        if not (model.profile or (fallback and fallback.profile)):
+        if len(problems) == len(models):
             raise problems[0]
         for passed in problems:
             log.warning("%s", passed)
 
-    async def discover(self, model: Model) -> None:
+    async def discover(self, model: RawGenerator) -> None:
         """Where a server would wait for its backend, this says at once what is wrong."""
         if model.profile:
             return
@@ -106,7 +112,7 @@ class Session:
             fault = error if isinstance(error, BackendFault) else malformed(error)
             raise unusable(leader.endpoint.url, fault) from None
 
-    async def _check_replicas(self, model: Model) -> None:
+    async def _check_replicas(self, model: RawGenerator) -> None:
         pool, checked, level = model.pool, asyncio.Event(), log.level
         log.setLevel(logging.ERROR)  # it would say that it is waiting for the backend
         self._watchers[model] = asyncio.create_task(pool.watch(checked.set))
@@ -121,6 +127,24 @@ class Session:
         for watcher in self._watchers.values():
             watcher.cancel()
         await asyncio.gather(*self._watchers.values(), return_exceptions=True)
+        for generator in self._watchers:
+            generator.close()
+
+
+def raw_generator(model: ServedModel) -> RawGenerator:
+    assert isinstance(model.generator, RawGenerator)
+    return model.generator
+
+
+def _exchange(route: str, payload: Json, settings: Settings) -> Exchange:
+    """With a client that sends this body, never leaves, and keeps nothing of the reply."""
+    unread: asyncio.Queue[Message] = asyncio.Queue()
+    unread.put_nowait({"type": "http.request", "body": orjson.dumps(payload)})
+
+    async def discard(message: Message) -> None:
+        pass
+
+    return Exchange({"method": "POST", "headers": []}, unread.get, discard, settings, route)
 
 
 def unusable(url: str, fault: BackendFault) -> SetupError:

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
+from gateway.config.settings import Settings
 from gateway.core.errors import SetupError
 from gateway.local.supervisor import Supervisor
 from gateway.local.weights import find_model
 
-__all__ = ["DEFAULT_MODEL", "Engine", "require_extra", "run_engine"]
+__all__ = ["DEFAULT_MODEL", "LocalEngine", "require_extra", "run_engine", "with_local_engine"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # llama.cpp reserves the memory for every slot at once, so a model's own limit can be far too much.
@@ -19,7 +20,7 @@ _EXTRA = ("xllamacpp", "gguf", "numpy")
 
 
 @dataclass(frozen=True, slots=True)
-class Engine:
+class LocalEngine:
     url: str
     token: str = field(repr=False)
     name: str
@@ -35,7 +36,7 @@ def require_extra() -> None:
 
 
 @contextmanager
-def run_engine(source: str, context_length: int | None = None) -> Iterator[Engine]:
+def run_engine(source: str, context_length: int | None = None) -> Iterator[LocalEngine]:
     """Serves a GGUF file, a folder or a Hub repository. Blocks until the model is loaded."""
     require_extra()
     model = find_model(source)
@@ -44,6 +45,25 @@ def run_engine(source: str, context_length: int | None = None) -> Iterator[Engin
     supervisor = Supervisor(model.gguf, model.name, token, context_length or DEFAULT_CONTEXT)
     try:
         url = supervisor.start()
-        yield Engine(url, token, model.name, str(model.tokenizer) if model.tokenizer else None)
+        yield LocalEngine(url, token, model.name, str(model.tokenizer) if model.tokenizer else None)
     finally:
         supervisor.stop()
+
+
+@contextmanager
+def with_local_engine(settings: Settings) -> Iterator[Settings]:
+    """The settings, with the embedded engine as their backend if they ask for one."""
+    if not settings.local:
+        yield settings
+        return
+    source = DEFAULT_MODEL if settings.local == "true" else settings.local
+    with run_engine(source, settings.context_length) as engine:
+        yield settings.model_copy(
+            update={
+                "backends": [engine.url],
+                "dialect": "llamacpp",
+                "backend_token": engine.token,
+                "name": settings.name or engine.name,
+                "tokenizer": settings.tokenizer or engine.tokenizer,
+            }
+        )

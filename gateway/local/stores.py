@@ -20,7 +20,7 @@ from gateway.core.errors import SetupError
 _LISTING_TIMEOUT = 10
 
 
-class Store(Protocol):
+class FileSource(Protocol):
     name: str
     revision: str
     """Changes whenever the files do."""

@@ -12,7 +12,7 @@ from huggingface_hub import cached_assets_path
 
 from gateway.core.errors import SetupError
 from gateway.local import choice
-from gateway.local.stores import Folder, Repository, Store
+from gateway.local.stores import FileSource, Folder, Repository
 
 # Raise it when convert.py writes something else, so that kept files are made again.
 _CONVERTER_VERSION = 1
@@ -34,13 +34,13 @@ _NAME_A_GGUF = "Name a GGUF file or a repository of GGUF files instead."
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class LocalWeights:
     name: str
     gguf: Path
     tokenizer: Path | None
 
 
-def find_model(source: str) -> Model:
+def find_model(source: str) -> LocalWeights:
     """Downloads and converts what is not on this machine yet."""
     try:
         return _find(source)
@@ -51,10 +51,10 @@ def find_model(source: str) -> Model:
         ) from None
 
 
-def _find(source: str) -> Model:
+def _find(source: str) -> LocalWeights:
     path = Path(os.path.expanduser(source))
     if path.is_file():
-        return Model(choice.stem(path.name), _checked(path.absolute()), None)
+        return LocalWeights(choice.stem(path.name), _checked(path.absolute()), None)
     if source and path.is_dir():
         return _from_store(Folder(path), None)
     repository, wanted = _hub_name(source)
@@ -79,21 +79,21 @@ def _hub_name(source: str) -> tuple[str, str | None]:
     return repository, quantisation or None
 
 
-def _from_store(store: Store, wanted: str | None) -> Model:
+def _from_store(store: FileSource, wanted: str | None) -> LocalWeights:
     descriptions = _matching(store, _DESCRIPTIONS)
     has_tokenizer = {"tokenizer.json", "tokenizer_config.json"} <= set(descriptions)
     if wanted or any(map(choice.is_gguf, store.files)):
         first = choice.choose(store.name, store.files, wanted)
         folder = store.fetch(choice.parts(first) + (descriptions if has_tokenizer else []))
         name = store.name if isinstance(store, Repository) else choice.stem(first)
-        return Model(name, _checked(folder / first), folder if has_tokenizer else None)
+        return LocalWeights(name, _checked(folder / first), folder if has_tokenizer else None)
     if "config.json" not in descriptions:
         raise SetupError(f"{store.name!r} holds no model that llama.cpp can run. {_NAME_A_GGUF}")
     folder = store.fetch(descriptions)
-    return Model(store.name, _converted(store, folder), folder if has_tokenizer else None)
+    return LocalWeights(store.name, _converted(store, folder), folder if has_tokenizer else None)
 
 
-def _matching(store: Store, patterns: tuple[str, ...]) -> list[str]:
+def _matching(store: FileSource, patterns: tuple[str, ...]) -> list[str]:
     return [file for file in store.files if any(fnmatchcase(file, one) for one in patterns)]
 
 
@@ -112,7 +112,7 @@ def _checked(file: Path) -> Path:
     return parts[0]
 
 
-def _converted(store: Store, folder: Path) -> Path:
+def _converted(store: FileSource, folder: Path) -> Path:
     kept = cached_assets_path(
         "generate-gateway", store.name, f"{store.revision}-{_CONVERTER_VERSION}"
     )
@@ -126,7 +126,7 @@ def _converted(store: Store, folder: Path) -> Path:
     return target
 
 
-def _convert(store: Store, folder: Path, target: Path) -> None:
+def _convert(store: FileSource, folder: Path, target: Path) -> None:
     from gateway.local import convert  # brings numpy, which later starts can do without
 
     unfinished = target.with_suffix(".part")

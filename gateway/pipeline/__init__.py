@@ -1,1 +1,1 @@
-"""The stages between a request and its answer. Each wraps a stream of events."""
+"""The stages between a request and its answer. They know a model only as a `Generator`."""

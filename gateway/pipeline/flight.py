@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from copy import copy
 from itertools import pairwise
 
-from gateway.core.errors import GatewayError, drop_frames
+from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas, fold
+from gateway.core.garbage import detached
+from gateway.core.usage import UsageMeter
 
 _FOLD_EVERY = 32  # deltas; folded, an answer takes a fraction of the memory
 _TOKEN_BYTES = 150
@@ -33,8 +34,9 @@ class Flight:
     readers have yet to read. One that falls that far behind is dropped, so as not to hold the rest.
     """
 
-    def __init__(self, streamed: bool, max_bytes: int) -> None:
+    def __init__(self, streamed: bool, max_bytes: int, meter: UsageMeter) -> None:
         self.streamed = streamed
+        self.meter = meter
         self.open = True
         self._room = self._max_bytes = max_bytes
         self._log: list[Delta] = []
@@ -68,7 +70,7 @@ class Flight:
                     _wake(self._demand)
                     await reader.waiter
                 elif isinstance(self._error, GatewayError):
-                    raise copy(self._error)  # each raise would add to a shared traceback
+                    raise detached(self._error)
                 elif self._error:
                     raise self._error
                 else:
@@ -91,10 +93,10 @@ class Flight:
                     self._log.append(delta)
                     self._room -= _size(delta)
                     self._wake_readers()
-        except Exception as error:  # raised again by each reader
-            self._error = error
-            if isinstance(error, GatewayError):  # a bug's frames are logged
-                drop_frames(error)
+        except GatewayError as error:  # raised again by each reader
+            self._error = detached(error)
+        except Exception as bug:  # its frames are logged
+            self._error = bug
         self._ended = True
         self._wake_readers()
         if self._error is None and self.open and self._room >= 0:
@@ -141,9 +143,10 @@ class Flight:
 
 
 def _size(delta: Delta) -> int:
-    size = len(delta.text) + len(delta.echo) + len(delta.reasoning)
-    if delta.calls or delta.tokens or delta.prefill:
-        size += sum(len(call.arguments) for call in delta.calls)
+    size = len(delta.echo)
+    for part in delta.parts:
+        size += len(part.text)
+    if delta.tokens or delta.prefill:
         size += sum(_TOKEN_BYTES * (1 + len(one.top)) for one in (*delta.tokens, *delta.prefill))
     return size
 

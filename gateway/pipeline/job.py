@@ -1,158 +1,69 @@
-"""A request bound to a model: what is forwarded, what is named as ignored, and what is refused."""
+"""What the stages hand to each other.
+
+Every stage is called with one value and returns a stream of deltas. It is given the next stage
+when it is made, as ASGI middleware is. The value grows twice on its way down: a `Job` becomes a
+`Plan`, and a `Plan` becomes a `ChoiceJob` for each choice.
+"""
 
 from collections.abc import Callable
-from typing import Literal
+from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
 
-from gateway.core.errors import invalid, unsupported
-from gateway.core.request import Chat, RawPrompt, Request, Sampling
-from gateway.upstream.dialects.base import Capabilities
-from gateway.raw.generator import Model
-from gateway.raw.model.profile import Profile
-from gateway.raw.prompt import render
-from gateway.core.trace import Trace
-from gateway.upstream.replica import Replica, Send
+from gateway.access.queue import RequestQueue
+from gateway.config.settings import ModelOptions, Settings
+from gateway.core.caller import Caller
+from gateway.core.events import Deltas
+from gateway.core.generator import Attempt, Generation, Generator
+from gateway.core.request import Request
+from gateway.core.usage import UsageMeter
+from gateway.pipeline.contract import Contract
+from gateway.telemetry.report import Report
 
-CacheMode = Literal["use", "refresh", "bypass"]
-
-_NEUTRAL = asdict(Sampling())
-_AFFINITY_CHARACTERS = 1024
+T = TypeVar("T")
+Stage = Callable[[T], Deltas]
 
 
-class Origin(Struct):
-    """What the caller's headers decide."""
+@dataclass(eq=False, slots=True)
+class ServedModel:
+    """A model under one version of the settings. Its generator and queue may outlive it."""
 
-    caller: str = ""  # scopes cache entries
-    cache: CacheMode = "use"
-    forward: bytes = b""  # header lines for the backend
-    heavy: bool = False  # the body is large, so work on it leaves the event loop
-    may_fall_back: bool = True
-    charge: Callable[[int], None] | None = None  # counts tokens against the caller's limit
-    send: Send = Replica.generate
-    trace: Trace | None = None
+    options: ModelOptions
+    generator: Generator
+    queue: RequestQueue
+    fallback: "ServedModel | None" = None
 
-    def record(self) -> Trace:
-        """From now on the request bypasses the cache, and all that is done for it is kept."""
-        self.trace = Trace(self.send)
-        self.cache, self.send = "bypass", self.trace.send
-        return self.trace
+    @property
+    def name(self) -> str:
+        return self.generator.name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.options.aliases)
 
 
 class Job(Struct):
+    """A request, and the model that is to answer it."""
+
     request: Request
-    origin: Origin
-    model: Model
-    profile: Profile
-    prompts: tuple[RawPrompt, ...]  # rendered, if the request is a chat
-    sampling: Sampling
-    ignored: tuple[str, ...]
+    caller: Caller
+    model: ServedModel
+    settings: Settings
+    report: Report
+
+
+class Plan(Struct):
+    """A job that its model's generator has accepted."""
+
+    job: Job
+    generation: Generation
+    meter: UsageMeter  # what the generation counts on
+    cache_key: str | None  # None if the answer may not be cached
     first_attempt: int = 0  # 1 when a shared stream has used up the first try at the format
-    broke_off: tuple[Replica, ...] = ()  # an answer that starts again avoids these
-
-    def affinity(self, index: int) -> bytes:
-        """The same for every turn of a conversation, and different between conversations."""
-        if len(self.model.pool.replicas) < 2:
-            return b""
-        if not isinstance(self.request.input, Chat):
-            return str(self.prompts[index // self.request.n][:_AFFINITY_CHARACTERS]).encode()
-        opening = []
-        for message in self.request.input.messages:
-            opening.append(message["content"])
-            if message["role"] == "user":
-                break
-        return "\0".join(opening).encode()
 
 
-def plan(request: Request, origin: Origin, model: Model) -> Job:
-    profile = model.ready()
-    can = profile.dialect.can
-    _refuse_unsupported(request, can, profile.dialect.name)
-    values, ignored = {}, [*request.ignored]
-    hints = can.hints
-    if request.format or (request.tools and request.tools.required):
-        hints -= {"ignore_eos", "min_tokens"}  # a finished grammar allows only the end token
-    for name, value in (profile.defaults | request.sampling).items():
-        if name in hints or name in ("temperature", "logit_bias"):
-            values[name] = value
-        elif name != "max_tokens" and value != _NEUTRAL[name]:
-            ignored.append(name)
-    sampling = Sampling(**values)
-    vocabulary = profile.tokenizing.vocabulary
-    if sampling.logit_bias and vocabulary and max(sampling.logit_bias) >= vocabulary.size:
-        raise invalid("logit_bias", f"Token ids must be below {vocabulary.size}.")
-    if request.prefill == "if_available" and not can.prompt_logprobs:
-        request = replace(request, prefill="no")
-    if request.may_template and model.options.template_inputs:
-        if request.truncate:  # it would cut the template's opening off
-            raise unsupported("truncate", "truncate cannot be used with template_inputs.")
-        turn = {"role": "user", "content": request.payload["inputs"]}
-        request = replace(request, input=Chat([turn]))
-    chat = request.input
-    if isinstance(chat, Chat) and request.reasoning_effort:
-        variables = profile.template.effort(request.reasoning_effort) if profile.template else {}
-        if not variables:
-            ignored.append("reasoning_effort")
-        chat = replace(chat, variables=variables | chat.variables)
-    if isinstance(chat, Chat) and profile.dialect.facts.dropped:
-        _refuse_unreadable(request, profile)
-    prompts = (render(profile, chat, request.tools),) if isinstance(chat, Chat) else chat
-    return Job(request, origin, model, profile, prompts, sampling, tuple(ignored))
-
-
-def _refuse_unsupported(request: Request, can: Capabilities, engine: str) -> None:
-    """These would make the answer wrong if they were left out."""
-    backend = f"This {engine} backend"
-    if request.sampling.get("logit_bias") and not can.logit_bias:
-        raise unsupported("logit_bias", f"{backend} cannot bias tokens. Leave out logit_bias.")
-    if request.adapter and not can.adapters:
-        raise unsupported("adapter_id", f"{backend} cannot choose an adapter per request.")
-    if format := request.format:
-        kind, able = ("JSON", can.json_schema) if format.regex is None else ("a regex", can.regex)
-        if not able:
-            raise unsupported(
-                format.param,
-                f"{backend} cannot enforce {kind}. Leave out {format.param}, or use a newer or "
-                "another backend.",
-            )
-    if request.tools and request.tools.required and not can.json_schema:
-        raise unsupported("tool_choice", f'{backend} cannot force a call. Use "auto".')
-    if request.prefill == "required" and not can.prompt_logprobs:
-        raise unsupported(
-            "echo" if request.echo else "decoder_input_details",
-            f"{backend} cannot score a prompt. Serve the model with vLLM, SGLang or TGI for that.",
-        )
-    if request.logprobs and not can.top_logprobs:
-        raise unsupported("top_logprobs", f"{backend} gives no alternative tokens. Ask for 0.")
-    if request.logprobs and request.echo and not can.prompt_top_logprobs:
-        # A list with only the given token would make every continuation look greedy.
-        raise unsupported(
-            "logprobs",
-            f"{backend} gives no alternatives for prompt tokens. Send logprobs: 0 with echo, or "
-            "serve the model with vLLM or SGLang.",
-        )
-
-
-def _refuse_unreadable(request: Request, profile: Profile) -> None:
-    """Where the engine drops the markers of calls or thoughts, they would arrive as content."""
-    tools, tooling, template = request.tools, profile.tooling, profile.template
-    if not (tooling and template) or (tools and tools.required):
-        return
-    dropped = profile.dialect.facts.dropped
-    backend = f"This {profile.dialect.name} backend drops the model's marker"
-    thoughts = {marker for pair in tooling.family.thoughts for marker in pair}
-    lost = dropped & (tooling.call_family.markers - thoughts - tooling.call_family.ends)
-    if tools and tools.allowed and lost:
-        raise unsupported(
-            "tools",
-            f"{backend} {min(lost)}, so its calls cannot be read. Force a call with tool_choice, "
-            "or serve the model with llama.cpp.",
-        )
-    lost = frozenset(marker for marker in dropped & thoughts if marker in template.source)
-    if lost and not request.format:
-        raise unsupported(
-            "messages",
-            f"{backend} {min(lost)}, so its thoughts cannot be told from its answer. Serve the "
-            "model with llama.cpp.",
-        )
+class ChoiceJob(Struct):
+    plan: Plan
+    contract: Contract | None  # None when the request has neither a format nor tools
+    attempt: Attempt

@@ -1,17 +1,16 @@
-"""Checks a finished choice against its contract, and tries again while nothing has been sent."""
+"""The stage that checks a choice against its contract, and tries again while nothing is sent."""
 
 import asyncio
 from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from gateway import telemetry
 from gateway.core.errors import BrokenOff, GatewayError
 from gateway.core.events import Delta, Deltas, fold
-from gateway.core.request import BackendCall, Json
+from gateway.core.messages import Text
 from gateway.pipeline.contract import Breach, Contract
-from gateway.raw.choice import cleaned
-from gateway.pipeline.job import Job
+from gateway.pipeline.job import ChoiceJob, Stage
+from gateway.telemetry.metrics import Metrics
 
 ATTEMPTS = 3
 _INLINE_CHARACTERS = 2048
@@ -23,61 +22,106 @@ _ADVICE = {
 }
 
 
-async def verified(
-    job: Job, call: BackendCall, index: int, deadline: float, contract: Contract, constraint: Json | None
-) -> Deltas:
-    attempt, restarts = job.first_attempt, job.model.options.retries
-    free = contract.open_first  # without the grammar, so that the model can still call a tool
-    while True:
-        sampling = job.sampling.branch(index % job.request.n, attempt)
-        this_call = replace(call, sampling=sampling)
-        if not free:
-            facts = job.profile.dialect.facts
-            this_call = replace(
-                this_call, constraint=constraint, format=contract.grammar, written_for=facts
-            )
-        sent: list[Delta] = []
-        unsent: list[Delta] = []
-        try:
-            async with aclosing(cleaned(job, this_call, index, deadline)) as deltas:
-                async for delta in deltas:
-                    unsent.append(delta)
-                    news = delta.calls or (not free and (delta.text or delta.reasoning))
-                    if job.request.stream and news and not delta.finish:
-                        sent = fold(sent) if len(sent) > _FOLD_EVERY else sent
-                        sent.append(_outgoing(unsent, calls_only=free))
-                        unsent = []
-                        yield sent[-1]
-        except BrokenOff:
-            # A grammar cannot be continued, but an answer that nobody has seen can start again.
-            if sent or not restarts or not this_call.constraint:
-                raise
-            restarts -= 1
-            continue
-        (answer,) = fold(sent + unsent)
-        breach = await _judge(answer, contract)
-        if breach is None:
-            yield _outgoing(unsent, calls_only=free and bool(answer.calls))
-            return
-        if job.origin.trace is not None:
-            job.origin.trace.reject(index, f"{breach.param}: {breach.problem}")
-        if free and not answer.calls:
-            free = False
+class Verify:
+    def __init__(self, next_stage: Stage[ChoiceJob], metrics: Metrics) -> None:
+        self._next = next_stage
+        self._metrics = metrics
+
+    def __call__(self, choice: ChoiceJob) -> Deltas:
+        return self._verified(choice, choice.contract) if choice.contract else self._next(choice)
+
+    async def _verified(self, choice: ChoiceJob, contract: Contract) -> Deltas:
+        job, tries = choice.plan.job, _Tries(choice, contract)
+        while True:
+            draft = _Draft(job.request.stream, holds_text=not tries.attempt.constrained)
+            try:
+                async with aclosing(self._next(replace(choice, attempt=tries.attempt))) as deltas:
+                    async for delta in deltas:
+                        if draft.add(delta):
+                            yield draft.release()
+            except BrokenOff:
+                if draft.is_visible or not tries.restart():
+                    raise
+                continue
+            answer = draft.whole()
+            breach = await _judge(answer, contract)
+            if breach is None:
+                yield draft.release()
+                return
+            tries.reject(answer, breach, draft.is_visible)
+            self._metrics.repairs(job.model.name, "format_retried").inc()
+
+
+class _Tries:
+    """Which attempt comes next.
+
+    With both tools and a format, the first is unconstrained, so that the model can call a tool.
+    If it does not, and its text breaks the format, the constrained attempts follow.
+    """
+
+    def __init__(self, choice: ChoiceJob, contract: Contract) -> None:
+        self._plan = choice.plan
+        self._has_grammar = contract.grammar is not None
+        self._restarts_left = choice.plan.job.model.options.retries
+        self.attempt = replace(
+            choice.attempt, number=choice.plan.first_attempt, constrained=not contract.open_first
+        )
+
+    def restart(self) -> bool:
+        """A grammar cannot move to another replica in mid-answer, but it can start again there."""
+        self._restarts_left -= 1
+        return self._restarts_left >= 0 and self._has_grammar and self.attempt.constrained
+
+    def reject(self, answer: Delta, breach: Breach, was_seen: bool) -> None:
+        """Moves on to the next attempt, or raises if there can be none."""
+        attempt, trace = self.attempt, self._plan.job.caller.trace
+        if trace is not None:
+            trace.reject(attempt.index, f"{breach.param}: {breach.problem}")
+        if not (attempt.constrained or answer.calls):
+            self.attempt = replace(attempt, constrained=True)
+        elif was_seen or self._plan.generation.sampling.greedy or attempt.number + 1 >= ATTEMPTS:
+            raise _violation(answer, breach)
         else:
-            attempt += 1
-            if sent or job.sampling.greedy or attempt >= ATTEMPTS:
-                raise _violation(answer, breach)
-        telemetry.repairs(job.profile.name, "format_retried").inc()
+            self.attempt = replace(attempt, number=attempt.number + 1)
 
 
-def _outgoing(deltas: list[Delta], calls_only: bool) -> Delta:
-    """Under a format, text beside a call is dropped: clients would parse it as the format."""
-    (delta,) = fold(deltas)
-    return replace(delta, text="", tokens=()) if calls_only else delta
+class _Draft:
+    """One attempt's answer: what a stream's caller has seen of it, and what is still held."""
+
+    def __init__(self, streams: bool, holds_text: bool) -> None:
+        self._streams = streams
+        self._holds_text = holds_text  # until the check, since no grammar keeps it in the format
+        self._sent: list[Delta] = []
+        self._held: list[Delta] = []
+
+    @property
+    def is_visible(self) -> bool:
+        return bool(self._sent)
+
+    def add(self, delta: Delta) -> bool:
+        """Whether what is held should be sent now. The finish always waits for the check."""
+        self._held.append(delta)
+        has_news = delta.calls if self._holds_text else delta.parts
+        return bool(self._streams and has_news and not delta.finish)
+
+    def release(self) -> Delta:
+        (delta,) = fold(self._held)
+        # Under a format, text beside a call is dropped: clients would parse it as the format.
+        if self._holds_text and (delta.calls or self._sent):
+            parts = [part for part in delta.parts if type(part) is not Text]
+            delta = replace(delta, parts=parts, tokens=())
+        if len(self._sent) > _FOLD_EVERY:
+            self._sent = fold(self._sent)
+        self._sent.append(delta)
+        self._held = []
+        return delta
+
+    def whole(self) -> Delta:
+        return fold(self._sent + self._held)[0]
 
 
 async def _judge(answer: Delta, contract: Contract) -> Breach | None:
-    if len(answer.text) + sum(len(call.arguments) for call in answer.calls) > _INLINE_CHARACTERS:
+    if answer.characters > _INLINE_CHARACTERS:
         return await asyncio.to_thread(contract.judge, answer)
     return contract.judge(answer)
 

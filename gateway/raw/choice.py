@@ -1,112 +1,175 @@
-"""Reads one choice's raw steps, and yields its clean deltas."""
+"""One attempt at one choice: raw steps in, clean deltas out."""
 
-from asyncio import CancelledError
-from collections.abc import Sequence
 from contextlib import aclosing
-from functools import partial
 from typing import Literal
 
 from msgspec.structs import replace
 
-from gateway import telemetry
-from gateway.core.events import LOGPROB_FLOOR, Delta, Deltas, Finish, Step, Steps, Token
+from gateway.core.events import Delta, Deltas, Finish, Step, Steps
+from gateway.core.generator import Attempt
 from gateway.core.request import BackendCall, Chat
-from gateway.raw.prompt import Encoder
-from gateway.raw.model.vocabulary import Vocabulary
+from gateway.core.trace import AttemptRecord
+from gateway.core.usage import Usage
+from gateway.raw.failover import count_by_generating, generate
+from gateway.raw.logprobs import describe, scored_prompt
+from gateway.raw.model.tooling import Tooling
 from gateway.raw.output.cleaner import Cleaner
 from gateway.raw.output.splitter import Splitter
 from gateway.raw.parsing import Parser
-from gateway.upstream.attempts import consult
-from gateway.raw.failover import count_by_generating, generate
-from gateway.pipeline.job import Job
-from gateway.raw.scoring import scored_prompt, spell_alternatives
+from gateway.raw.prepared import Prepared
+from gateway.raw.prompt import Encoder
 
 
-async def cleaned(job: Job, call: BackendCall, index: int, deadline: float) -> Deltas:
-    request, profile, trace = job.request, job.profile, job.origin.trace
-    splitter = _splitter(job, call)
-    markers = profile.chat_markers if splitter else profile.markers
-    if job.sampling.ignore_eos:
-        markers = markers.without_ends
-    keep_tokens = request.logprobs is not None or trace is not None
-    cleaner = Cleaner(markers, request.stops, call.max_tokens, keep_tokens, splitter)
-    prompt_tokens, cached_tokens = call.prompt.tokens, None
-    delta = Delta(index, echo=await _echo(job, index) if request.echo else "")
-    unscored, abandoned = call.prefill, False
-    steps = _steps(job, call, index, deadline)
-    if trace is not None:
-        steps = trace.attempt(steps, job, index, cleaner, splitter)
+async def write_choice(
+    prepared: Prepared, call: BackendCall, attempt: Attempt, usage: Usage
+) -> Deltas:
+    echo = await _echo(prepared, attempt.index) if prepared.request.echo else ""
+    writer = _ChoiceWriter(prepared, call, attempt.index, usage, echo)
+    steps = _steps(prepared, call, attempt, writer.record)
     try:
-        async with aclosing(steps):
-            async for step in steps:
-                prompt_tokens = step.prompt_tokens or prompt_tokens
-                if step.cached_tokens is not None:
-                    cached_tokens = step.cached_tokens
-                delta.text = cleaner.feed(step)
-                if request.logprobs is not None:
-                    delta.tokens = cleaner.take_tokens()
-                    _describe(delta.tokens, request.logprobs, profile.tokenizing.vocabulary)
-                if splitter and splitter.has_news:
-                    delta.reasoning, delta.calls = splitter.take()
-                if unscored:
-                    delta.prefill, unscored = scored_prompt(job, call, index, step.prefill), False
-                if cleaner.cause:
-                    break  # which closes the connection if the backend is still writing
-                if delta.text or delta.tokens or delta.reasoning or delta.calls:
-                    yield delta
-                    delta = Delta(index)
-        if prompt_tokens is None:
-            prompt_tokens = await count_by_generating(job, call.prompt)
-    except CancelledError:
-        abandoned = True  # the backend has read the prompt, even if no token has come
-        raise
+        async for step in steps:
+            delta = writer.read(step)
+            if writer.cleaner.cause:
+                break
+            if delta is not None:
+                yield delta
     finally:
+        writer.close()
+        await steps.aclose()  # which cancels the call if the backend is still writing
+    if writer.prompt_tokens is None:
+        writer.prompt_tokens = await count_by_generating(prepared, call.prompt)
+    yield writer.finish()
+
+
+class _ChoiceWriter:
+    """Fills one delta until it has something to send. The first also gets the echo and scores."""
+
+    def __init__(
+        self, prepared: Prepared, call: BackendCall, index: int, usage: Usage, echo: str
+    ) -> None:
+        request, profile, trace = prepared.request, prepared.profile, prepared.caller.trace
+        self._prepared, self._call = prepared, call
+        self._splitter = _splitter(prepared, call)
+        markers = profile.chat_markers if self._splitter else profile.markers
+        if call.sampling.ignore_eos:
+            markers = markers.without_ends
+        self.record: AttemptRecord | None = None
+        if trace is not None:
+            self.record = AttemptRecord(len(trace.attempts) + 1, index, profile.markers.ends)
+            trace.attempts.append(self.record)
+        keep_tokens = request.logprobs is not None or trace is not None
+        self.cleaner = Cleaner(markers, request.stops, call.max_tokens, keep_tokens, self._splitter)
+        self.prompt_tokens = call.prompt.tokens
+        self._cached_tokens: int | None = None
+        self._seed: int | None = None
+        self._alternatives = request.logprobs
+        self._awaits_scores = call.prefill
+        self._delta = Delta(index, echo=echo)
+        self._usage = usage
+        self._earlier_tokens = usage.completion_tokens  # of attempts that were rejected
+        usage.prompt_tokens = call.prompt.tokens or 0  # it is read even if no token comes
+
+    def read(self, step: Step) -> Delta | None:
+        """The delta to send, if there is one yet. The last one is kept for `finish`."""
+        delta, cleaner = self._delta, self.cleaner
+        self._note(step)
+        delta.parts = cleaner.feed(step)
+        self._usage.completion_tokens = self._earlier_tokens + cleaner.count
+        if self._alternatives is not None:
+            delta.tokens = cleaner.take_tokens()
+            describe(delta.tokens, self._alternatives, self._prepared.profile.tokenizing.vocabulary)
+        if self._awaits_scores:
+            delta.prefill = scored_prompt(self._prepared, self._call, delta.index, step.prefill)
+            self._awaits_scores = False
+        if cleaner.cause or not (delta.parts or delta.tokens):
+            return None
+        self._delta = Delta(delta.index)
+        return delta
+
+    def _note(self, step: Step) -> None:
+        self._seed = step.seed
+        if step.prompt_tokens:
+            self.prompt_tokens = self._usage.prompt_tokens = step.prompt_tokens
+        if step.cached_tokens is not None:
+            self._cached_tokens = step.cached_tokens
+        if self.record is not None:
+            self.record.tokens += step.tokens
+
+    def close(self) -> None:
+        """However the attempt ended."""
+        cleaner, splitter, record = self.cleaner, self._splitter, self.record
+        self._usage.completion_tokens = self._earlier_tokens + cleaner.count
         if splitter:
             splitter.parser.close()
-        if job.origin.charge and (cleaner.count or cleaner.cause or abandoned):
-            job.origin.charge(cleaner.count + (0 if index % request.n else prompt_tokens or 0))
-    assert cleaner.cause
-    empty = cleaner.empty and request.prefill != "required"
-    delta.finish = Finish(cleaner.cause, prompt_tokens, cleaner.count, step.seed, empty)
-    delta.finish.cached_tokens = cached_tokens and min(cached_tokens, prompt_tokens)
-    if splitter:
-        delta.finish.reasoning_tokens = cleaner.thought_count if splitter.reasoned else 0
-        delta.finish.calls, delta.finish.problem = splitter.calls, cleaner.problem
-    if cleaner.trimmed:
-        telemetry.repairs(profile.name, "stop_trimmed").inc()
-    if cleaner.stripped:
-        telemetry.repairs(profile.name, "special_token_stripped").inc()
-    yield delta
+        if record is not None:
+            record.tokens_read, record.end = cleaner.count, cleaner.cause
+            record.stop = cleaner.stop if cleaner.trimmed else None
+            record.parsed = bool(splitter and (splitter.reasoned or splitter.calls))
+
+    def finish(self) -> Delta:
+        cleaner, splitter, prompt_tokens = self.cleaner, self._splitter, self.prompt_tokens
+        assert cleaner.cause and prompt_tokens is not None
+        finish = Finish(cleaner.cause, prompt_tokens, cleaner.count, self._seed, stop=cleaner.stop)
+        finish.empty = cleaner.empty and self._prepared.request.prefill != "required"
+        finish.cached_tokens = self._cached_tokens and min(self._cached_tokens, prompt_tokens)
+        if splitter:
+            finish.reasoning_tokens = cleaner.thought_count if splitter.reasoned else 0
+            finish.calls, finish.problem = splitter.calls, cleaner.problem
+        self._count_repairs()
+        self._delta.finish = finish
+        return self._delta
+
+    def _count_repairs(self) -> None:
+        profile = self._prepared.profile
+        if self.cleaner.trimmed:
+            profile.backends.metrics.repairs(profile.name, "stop_trimmed").inc()
+        if self.cleaner.stripped:
+            profile.backends.metrics.repairs(profile.name, "special_token_stripped").inc()
 
 
-def _splitter(job: Job, call: BackendCall) -> Splitter | None:
-    request, tooling = job.request, job.profile.tooling
-    if not (tooling and isinstance(request.input, Chat)):
+def _splitter(prepared: Prepared, call: BackendCall) -> Splitter | None:
+    request, tooling = prepared.request, prepared.profile.tooling
+    if not (tooling and isinstance(request.input, Chat)) or _regex_has_thought(call, tooling):
         return None
-    tools, prompt = request.tools, str(job.prompts[0])
-    constraint: Literal["json", "text", "call"] | None = None
-    if tools and tools.required:
-        constraint = "call"
-    elif request.format and call.constraint:
-        constraint = "json" if request.format.regex is None else "text"
-        spelled = (request.format.regex or "").replace("\\", "")
-        if any(closer in spelled for _, closer in tooling.family.thoughts):
-            return None  # the regex describes the thought too, so all of it is the answer
-    elif not (tools or tooling.known or job.profile.thinks):
-        constraint = "json"  # a thought may still come first; after it, markers are real text
+    tools, prompt = request.tools, str(prepared.prompts[0])
+    expected = _expected(prepared, call, tooling)
     if tools is None:
-        return Splitter(Parser(tooling.family, (), prompt, constraint), parallel=True)
-    return Splitter(Parser(tooling.call_family, tools.allowed, prompt, constraint), tools.parallel)
+        return Splitter(Parser(tooling.family, (), prompt, expected), parallel=True)
+    return Splitter(Parser(tooling.call_family, tools.allowed, prompt, expected), tools.parallel)
 
 
-def _steps(job: Job, call: BackendCall, index: int, deadline: float) -> Steps:
+def _regex_has_thought(call: BackendCall, tooling: Tooling) -> bool:
+    """A regex that describes the thought too makes all of it the answer."""
+    if call.format is None or call.format.regex is None:
+        return False
+    spelled = call.format.regex.replace("\\", "")
+    return any(closer in spelled for _, closer in tooling.family.thoughts)
+
+
+def _expected(
+    prepared: Prepared, call: BackendCall, tooling: Tooling
+) -> Literal["json", "text", "call"] | None:
+    """What the parser can count on the answer to be."""
+    tools = prepared.request.tools
+    if tools and tools.required:
+        return "call"
+    if call.format:
+        return "json" if call.format.regex is None else "text"
+    if tools or tooling.known or prepared.profile.thinks:
+        return None
+    return "json"  # a thought may still come first; after it, markers are real text
+
+
+def _steps(
+    prepared: Prepared, call: BackendCall, attempt: Attempt, record: AttemptRecord | None
+) -> Steps:
     if call.max_tokens == 0:
         if not call.prefill:
             return _nothing()
         # No backend generates zero tokens. The cleaner drops the one that scoring needs.
         call = replace(call, max_tokens=1)
-    steps = generate(job, call, job.affinity(index), deadline)
-    return _without_word_mark(steps) if job.profile.encoder_decoder else steps
+    steps = generate(prepared, call, attempt, record)
+    return _without_word_mark(steps) if prepared.profile.encoder_decoder else steps
 
 
 async def _without_word_mark(steps: Steps) -> Steps:
@@ -124,25 +187,8 @@ async def _nothing() -> Steps:
     yield Step([], "length")
 
 
-async def _echo(job: Job, index: int) -> str:
-    source = job.prompts[index // job.request.n]
+async def _echo(prepared: Prepared, index: int) -> str:
+    source = prepared.prompts[index // prepared.request.n]
     if isinstance(source, str):
         return source
-    return await Encoder(job.profile, partial(consult, job.model)).decode(source, "echo")
-
-
-def _describe(tokens: Sequence[Token], alternatives: int, vocabulary: Vocabulary | None) -> None:
-    """Give parts of a character their true bytes, and no token more alternatives than asked."""
-    for token in tokens:
-        token.top = token.top[:alternatives]
-        if vocabulary:
-            spell_alternatives(token, vocabulary)
-        for one in (token, *token.top):
-            if one.logprob is None:  # beside a finite logprob, a null is minus infinity
-                one.logprob = LOGPROB_FLOOR
-            if vocabulary and one.id is None and len(ids := vocabulary.encode(one.text)) == 1:
-                one.id = ids[0]
-            whole = one.text.isascii() and one.text
-            if vocabulary and one.id is not None and one.utf8 is None and not whole:
-                spelled = vocabulary.bytes_of(one.id)
-                one.utf8 = None if spelled is None else list(spelled)
+    return await Encoder(prepared.profile).decode(source, "echo")

@@ -2,16 +2,14 @@
 
 import asyncio
 from array import array
-from functools import partial
 
 from msgspec.structs import replace
 
 from gateway.core.errors import GatewayError
 from gateway.core.events import Cause, Step, Token
 from gateway.core.request import BackendCall
+from gateway.raw.prepared import Prepared
 from gateway.raw.prompt import Encoder
-from gateway.upstream.attempts import consult
-from gateway.pipeline.job import Job
 
 
 class Transcript:
@@ -43,12 +41,14 @@ class Transcript:
                 self.ids.append(token.id)
 
 
-async def call_for_rest(job: Job, call: BackendCall, transcript: Transcript) -> BackendCall | None:
+async def call_for_rest(
+    prepared: Prepared, call: BackendCall, transcript: Transcript
+) -> BackendCall | None:
     """The call that continues `call`, or None if the model cannot be given the answer so far."""
-    profile = job.profile
+    profile = prepared.profile
     if profile.encoder_decoder:
         return None
-    encoder = Encoder(profile, partial(consult, job.model))
+    encoder = Encoder(profile)
     prompt = await encoder.continued(call.prompt, transcript.text.decode(), transcript.ids)
     if prompt.tokens and profile.max_input and prompt.tokens > profile.max_input:
         return None
@@ -60,15 +60,17 @@ async def call_for_rest(job: Job, call: BackendCall, transcript: Transcript) -> 
     return replace(call, prompt=prompt, sampling=sampling, max_tokens=left, prefill=False)
 
 
-async def next_round(job: Job, call: BackendCall, transcript: Transcript) -> BackendCall | Cause:
+async def next_round(
+    prepared: Prepared, call: BackendCall, transcript: Transcript
+) -> BackendCall | Cause:
     """After a backend's own ceiling on one call: the next call, or else why the answer ends."""
-    rest = await call_for_rest(job, call, transcript)
+    rest = await call_for_rest(prepared, call, transcript)
     if rest is not None:
         # With the same seed, each round would draw the same random numbers.
         rest = replace(rest, sampling=rest.sampling.branch(0, transcript.count))
     if call.format is None:
         return rest or "length"
-    dialect, written = job.profile.dialect, transcript.text.decode()
+    dialect, written = prepared.profile.dialect, transcript.text.decode()
     constraint = await asyncio.to_thread(dialect.constraint_after, call.format, written)
     if constraint == {}:
         return "eos"

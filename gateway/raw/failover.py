@@ -1,26 +1,34 @@
-"""Runs a call on a replica, and on another when that fails. Only this stage retries faults."""
+"""Runs a call on a replica, and on another when that fails. Nothing else retries a generation."""
 
 from contextlib import aclosing
 from time import monotonic
 
 from msgspec.structs import replace
 
-from gateway.core.errors import BackendFault, BrokenOff, backend_error, drop_frames
+from gateway.core.errors import BackendFault, BrokenOff, backend_error
 from gateway.core.events import Cause, Step, Steps
+from gateway.core.generator import Attempt
 from gateway.core.request import BackendCall, Prompt, Sampling
-from gateway.upstream.attempts import Attempts
+from gateway.core.trace import AttemptRecord
 from gateway.raw.continuation import Transcript, call_for_rest, next_round
-from gateway.pipeline.job import Job
+from gateway.raw.output.stops import passed_over
+from gateway.raw.prepared import Prepared
+from gateway.upstream.attempts import Retries
+from gateway.upstream.sending import Dispatch
 
 
-async def generate(job: Job, call: BackendCall, affinity: bytes, deadline: float) -> Steps:
+async def generate(
+    prepared: Prepared, call: BackendCall, attempt: Attempt, record: AttemptRecord | None = None
+) -> Steps:
     """The steps of one whole answer, from however many backend calls it takes."""
-    attempts = Attempts(job.model, job.profile, affinity, deadline, job.broke_off)
-    answer = _Answer(job, call, attempts)
+    backends, caller, deadline = prepared.profile.backends, prepared.caller, attempt.deadline
+    retries = Retries(backends, prepared.affinity(attempt.index), deadline, prepared.broke_off)
+    answer = _Answer(prepared, call, retries)
     current: BackendCall | Cause = call
     while isinstance(current, BackendCall):
-        replica = attempts.replica
-        steps = job.origin.send(replica, current, job.origin.forward, deadline, None)
+        replica = retries.replica
+        headers = caller.forwarded_headers
+        steps = backends.send(Dispatch(replica, current, caller, headers, deadline, record))
         try:
             async with aclosing(steps):
                 async for step in steps:
@@ -31,7 +39,6 @@ async def generate(job: Job, call: BackendCall, affinity: bytes, deadline: float
                     if step.end:
                         return
         except BackendFault as fault:
-            drop_frames(fault)
             current = await answer.after_fault(fault, current)
         except GeneratorExit:  # the gateway ended the answer itself
             replica.breaker.succeeded()
@@ -47,10 +54,10 @@ class _Answer:
     Each `after_` method gives the call that comes next, or the cause that ends the answer.
     """
 
-    def __init__(self, job: Job, call: BackendCall, attempts: Attempts) -> None:
-        self._job = job
+    def __init__(self, prepared: Prepared, call: BackendCall, retries: Retries) -> None:
+        self._job = prepared
         self._call = call
-        self._attempts = attempts
+        self._retries = retries
         self._transcript = Transcript()
         self._count_at_last_pause = 0
 
@@ -64,7 +71,7 @@ class _Answer:
             self._transcript.add(step)
 
     async def after_stop(self) -> BackendCall | Cause:
-        if not any(stop.encode() in self._transcript.text for stop in self._call.stops):
+        if not passed_over(self._call.stops, self._transcript.text):
             return "stop"
         self._call = replace(self._call, stops=(), stream=True)
         return await self._rest() or "length"
@@ -80,17 +87,21 @@ class _Answer:
         return await next_round(self._job, self._call, transcript)
 
     async def after_fault(self, fault: BackendFault, current: BackendCall) -> BackendCall | Cause:
-        job, attempts = self._job, self._attempts
+        prepared, retries = self._job, self._retries
         if not self._transcript.count:
             self._transcript.partial = []
-            if not await attempts.retry(fault):
+            if not await retries.retry(fault):
                 raise fault
             return current
         # A new call would start a grammar from its beginning.
-        if self._call.constraint or job.profile.encoder_decoder or not job.model.options.failover:
-            attempts.blame(fault, midway=True)
-            job.broke_off += (attempts.replica,)
-        elif await attempts.retry(fault, midway=True) and (rest := await self._rest()):
+        if (
+            self._call.constraint
+            or prepared.profile.encoder_decoder
+            or not prepared.profile.backends.options.failover
+        ):
+            retries.blame(fault, midway=True)
+            prepared.broke_off += (retries.replica,)
+        elif await retries.retry(fault, midway=True) and (rest := await self._rest()):
             return rest
         raise BrokenOff(fault.code, fault.message, fault.detail, fault.retry_after)
 
@@ -108,12 +119,12 @@ class _Answer:
         return await call_for_rest(self._job, self._call, transcript)
 
 
-async def count_by_generating(job: Job, prompt: Prompt) -> int:
+async def count_by_generating(prepared: Prepared, prompt: Prompt) -> int:
     """The prompt's length on a backend that tells it only at the end of an answer."""
-    prefill = job.profile.dialect.can.prompt_logprobs  # TGI before 1.4 has no other count
+    prefill = prepared.profile.dialect.can.prompt_logprobs  # TGI before 1.4 has no other count
     call = BackendCall(prompt, Sampling(temperature=0), 1, prefill=prefill)
-    deadline = monotonic() + job.model.options.total_timeout
-    async with aclosing(generate(job, call, job.affinity(0), deadline)) as steps:
+    deadline = monotonic() + prepared.profile.backends.options.total_timeout
+    async with aclosing(generate(prepared, call, Attempt(0, deadline))) as steps:
         async for step in steps:
             if step.prompt_tokens:
                 return step.prompt_tokens

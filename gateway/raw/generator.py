@@ -1,4 +1,4 @@
-"""A served model: its settings, its replicas, and its profile once a backend has answered."""
+"""One model on raw backends: its replicas, and its profile once one of them has answered."""
 
 import asyncio
 import logging
@@ -6,31 +6,40 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import NoReturn
 
-from gateway import telemetry
 from gateway.config.settings import ModelOptions
-from gateway.core.errors import BackendFault, SetupError
-from gateway.upstream.dialects.base import Dialect, Facts, notices
+from gateway.core.caller import Caller
+from gateway.core.errors import BackendFault, SetupError, not_ready
+from gateway.core.generator import Generator
+from gateway.core.request import Request
+from gateway.core.usage import UsageMeter
+from gateway.raw.generation import RawGeneration
 from gateway.raw.model.files import HubUnreachable, ModelFiles, load_files
 from gateway.raw.model.profile import Profile, build_profile, choose_template
-from gateway.access.queue import Admission, RetryBudget
+from gateway.raw.prepared import prepare
+from gateway.telemetry.metrics import Metrics
+from gateway.upstream.attempts import Backends
+from gateway.upstream.dialects.base import Dialect, Facts, notices
 from gateway.upstream.fitting import in_common
 from gateway.upstream.pool import Pool
-from gateway.upstream.replica import MALFORMED, Replica
+from gateway.upstream.replica import MALFORMED, Replica, identify
+from gateway.upstream.sending import CallStage
 
 log = logging.getLogger("gateway")
 
 _HUB_RETRY_SECONDS = 30
 
 
-class Model:
-    def __init__(self, options: ModelOptions) -> None:
+class RawGenerator:
+    def __init__(
+        self, options: ModelOptions, previous: Generator | None, send: CallStage, metrics: Metrics
+    ) -> None:
         """Reads the files that the settings name, so that a wrong one stops start-up."""
         self.options = options
-        self.pool = Pool(options)
-        self.admission = Admission(options)
-        self.retry_budget = RetryBudget()
+        inherited = previous.pool if isinstance(previous, RawGenerator) else None
+        self.pool: Pool = inherited if inherited and inherited.suits(options) else Pool(options)
         self.profile: Profile | None = None
-        self.fallback: Model | None = None
+        self._send = send
+        self._metrics = metrics
         self._kinds: list[Facts] = []  # of the replicas that the profile was built for
         self._hub_retry_at = float("inf")
         self._problem = ""
@@ -49,18 +58,31 @@ class Model:
     def name(self) -> str:
         return self.profile.name if self.profile else self.options.name or ""
 
+    @property
+    def is_ready(self) -> bool:
+        return self.profile is not None
+
+    @property
+    def is_connecting(self) -> bool:
+        replicas = self.pool.replicas
+        away = replicas and all(replica.checked and replica.problem for replica in replicas)
+        return not (self.profile or away)
+
     def ready(self) -> Profile:
         if self.profile is None:
-            raise BackendFault(
-                "backend_unavailable",
-                "The model's backend has not answered yet. Try again once it has started.",
-                retry_after=1,
-            )
+            raise not_ready()
         return self.profile
 
-    async def run(self, found: Callable[["Model"], None]) -> NoReturn:
-        """Watch the replicas until cancelled, and call `found` whenever the model is new."""
+    def prepare(self, request: Request, caller: Caller, meter: UsageMeter) -> RawGeneration:
+        return RawGeneration(prepare(request, caller, self.ready()), meter)
+
+    def close(self, successor: Generator | None = None) -> None:
+        if not (isinstance(successor, RawGenerator) and successor.pool is self.pool):
+            self.pool.close()
+
+    async def watch(self, found: Callable[[], None]) -> NoReturn:
         checked = asyncio.Event()
+        self.pool.configure(self.options)
         self._publish_health()  # a DNS name that never resolves leads to no check
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.pool.watch(checked.set))
@@ -70,17 +92,17 @@ class Model:
                 before, old_name = self.profile, self.name
                 await self._refresh()
                 if self.name != old_name:
-                    telemetry.withdraw_replicas(old_name)
+                    self._metrics.withdraw_replicas(old_name)
                 if self.profile and self.profile is not before:
-                    telemetry.announce_model(self.name)
+                    self._metrics.announce_model(self.name)
                     if not before or before.fingerprint != self.profile.fingerprint:
-                        found(self)
+                        found()
                 self._publish_health()
 
     def _publish_health(self) -> None:
         # Until its name is known the model has the empty label, which alerts must see too.
         healthy = sum(replica.available for replica in self.pool.serving())
-        telemetry.count_replicas(self.name, healthy, len(self.pool.replicas) - healthy)
+        self._metrics.count_replicas(self.name, healthy, len(self.pool.replicas) - healthy)
 
     async def _refresh(self) -> None:
         leader = self.pool.leader()
@@ -121,7 +143,11 @@ class Model:
         identity, peers = replica.identity, self._peers(replica)
         dialect = in_common(replica.dialect, peers)
         files, origin = await self._load_files(dialect.facts)
-        profile = await build_profile(self.options, dialect, replica.ask, files, origin)
+        name = self.options.name or dialect.facts.model_id
+        backends = Backends(
+            self.pool, identify(dialect), name, self.options, self._send, self._metrics
+        )
+        profile = await build_profile(backends, dialect, replica.ask, files, origin)
         self.profile, self._kinds, self.pool.identity = profile, _kinds(peers), identity
         return profile
 

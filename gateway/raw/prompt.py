@@ -1,16 +1,16 @@
 """From messages or a raw prompt to exactly what the backend is sent, and its length."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol, TypeVar
-
-from msgspec.structs import replace
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
 from gateway.core.request import Chat, Prompt, RawPrompt, Tools
-from gateway.upstream.dialects.base import Dialect, Fetch
+from gateway.raw.history import template_messages
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, unmark
 from gateway.raw.model.profile import Profile
+from gateway.raw.model.template import TemplateInput
+from gateway.upstream.dialects.base import Dialect, Fetch
 
 T = TypeVar("T")
 
@@ -22,12 +22,6 @@ _CHARACTERS_PER_TOKEN = 8
 _LONGEST_TOKEN = 256
 
 
-class Consult(Protocol):
-    """Puts a question to one of the model's backends."""
-
-    async def __call__(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T: ...
-
-
 def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
     if profile.template is None or profile.tooling is None:
         raise invalid(
@@ -37,26 +31,28 @@ def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
         )
     protect = profile.guard.protect
     messages, used_tools = [], False
-    for message in chat.messages:
+    for message in template_messages(chat.messages):
         safe = protect(message)
         if message["role"] == "assistant":
             safe["content"] = profile.assistant_guard.protect(message["content"])
         messages.append(safe)
         used_tools = used_tools or message["role"] == "tool" or "tool_calls" in message
-    chat = replace(chat, messages=messages, variables=protect(chat.variables))
+    given = TemplateInput(
+        messages, protect(chat.variables), chat.add_generation_prompt, chat.continue_final_message
+    )
     if tools or used_tools:
-        return profile.tooling.render(chat, protect(tools.offered) if tools else ())
-    return profile.template.render(chat)
+        return profile.tooling.render(given, protect(tools.offered) if tools else ())
+    return profile.template.render(given)
 
 
 class Encoder:
     """Tokenizes here when the model's vocabulary is at hand, and else asks the backend."""
 
-    def __init__(self, profile: Profile, consult: Consult) -> None:
+    def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._tokenizing = profile.tokenizing
         self._vocabulary = profile.tokenizing.vocabulary
-        self._consult = consult
+        self._ask_backend = profile.backends.ask
 
     async def prompt(self, source: RawPrompt, rendered: bool = False) -> Prompt:
         if not isinstance(source, str):
@@ -155,7 +151,7 @@ class Encoder:
         if self._vocabulary:
             self._refuse_unknown(ids, param)
             return await _sized(ids, self._vocabulary.decode)
-        text = await self._consult(lambda dialect, fetch: dialect.detokenize(fetch, ids))
+        text = await self._ask_backend(lambda dialect, fetch: dialect.detokenize(fetch, ids))
         if text is None:
             raise unsupported(
                 param,
@@ -171,7 +167,7 @@ class Encoder:
                 raise backend_error("could not tokenize the prompt")
             return ids
 
-        return await self._consult(tokenize)
+        return await self._ask_backend(tokenize)
 
     async def _refuse_if_huge(self, text: str) -> None:
         limit = self._profile.max_input

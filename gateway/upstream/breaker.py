@@ -1,4 +1,4 @@
-"""Keeps requests away from a replica that passes its health checks and still fails them."""
+"""What keeps failures from adding load: a breaker for each replica, and a budget of retries."""
 
 from time import monotonic
 
@@ -7,6 +7,8 @@ OPEN_SECONDS = 3.0
 
 
 class Breaker:
+    """Keeps requests away from a replica that passes its health checks and still fails them."""
+
     def __init__(self) -> None:
         self._failures = 0
         self._open_until = 0.0
@@ -30,3 +32,22 @@ class Breaker:
     def trip(self) -> None:
         self._failures = FAILURES_TO_OPEN
         self.failed()
+
+
+class RetryBudget:
+    """Lets retries add a fifth to the load on struggling backends, after a first burst."""
+
+    BURST = 20.0
+    PER_CALL = 0.2
+
+    def __init__(self) -> None:
+        self._balance = self.BURST
+
+    def earn(self) -> None:
+        self._balance = min(self.BURST, self._balance + self.PER_CALL)
+
+    def spend(self) -> bool:
+        if self._balance < 1:
+            return False
+        self._balance -= 1
+        return True

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault
+from gateway.upstream.breaker import RetryBudget
 from gateway.upstream.replica import Identity, Replica
 from gateway.upstream.routing import choose
 
@@ -16,6 +17,11 @@ log = logging.getLogger("gateway")
 
 _DNS = "dns+"
 _FIRST_CONTACT_INTERVAL = 0.25
+# The settings that a replica is made with. A change to one needs new replicas.
+_CONNECTING = (
+    *("backend_token", "connect_timeout", "scale_to_zero", "wake_timeout"),
+    *("dialect", "backend_model", "context_length"),
+)
 
 
 class Pool:
@@ -23,6 +29,7 @@ class Pool:
         self.replicas: list[Replica] = []
         self.identity: Identity | None = None  # only replicas that serve this model get requests
         self.settled = False  # all is known of the model, so its replicas may sleep
+        self.retry_budget = RetryBudget()
         self._options = options
         self._strangers: set[Replica] = set()
 
@@ -71,34 +78,58 @@ class Pool:
         self._strangers = strangers
         return leader
 
+    def suits(self, options: ModelOptions) -> bool:
+        """Whether a model with these settings can go on with some of these replicas."""
+        same = all(getattr(options, name) == getattr(self._options, name) for name in _CONNECTING)
+        return same and not set(options.backends).isdisjoint(self._options.backends)
+
+    def configure(self, options: ModelOptions) -> None:
+        """Replicas that are still listed keep their connections and breakers."""
+        self._options = options
+        listed = {url.removeprefix(_DNS) for url in options.backends}
+        for replica in list(self.replicas):
+            replica.options = options
+            if replica.url not in listed:
+                self._remove(replica)
+
+    def close(self) -> None:
+        for replica in self.replicas:
+            replica.endpoint.close()
+
     async def watch(self, checked: Callable[[], None]) -> None:
-        """Run until cancelled, calling `checked` after every health check."""
+        """Run until cancelled, calling `checked` after every health check. The replicas stay."""
         async with asyncio.TaskGroup() as tasks:
             for url in dict.fromkeys(self._options.backends):
                 if url.startswith(_DNS):
                     tasks.create_task(self._follow(url.removeprefix(_DNS), tasks, checked))
                 else:
-                    tasks.create_task(self._tend(Replica(url, self._options), checked))
+                    tasks.create_task(self._tend(self._replica(url), checked))
+
+    def _replica(self, url: str, address: str | None = None) -> Replica:
+        for replica in self.replicas:
+            if (replica.url, replica.address) == (url, address):
+                return replica
+        self.replicas.append(Replica(url, self._options, address))
+        return self.replicas[-1]
+
+    def _remove(self, replica: Replica) -> None:
+        """Calls on it run to their end."""
+        self.replicas.remove(replica)
+        replica.endpoint.close()
 
     async def _tend(self, replica: Replica, checked: Callable[[], None]) -> NoReturn:
-        self.replicas.append(replica)
-        try:
-            while True:
-                replica.endpoint.heard = False
-                fault = await replica.check()
-                if fault and self._should_abandon(replica, fault):
-                    replica.endpoint.fail_calls(fault)
-                checked()
-                interval = self._options.health_interval
-                await asyncio.sleep(
-                    interval if replica.dialect else min(interval, _FIRST_CONTACT_INTERVAL)
-                )
-                if replica.sleep and self.settled:
-                    await replica.sleep.rest(busy=replica.load > 0)
-        finally:
-            self.replicas.remove(replica)
-            replica.endpoint.close()
+        while True:
+            replica.endpoint.heard = False
+            fault = await replica.check()
+            if fault and self._should_abandon(replica, fault):
+                replica.endpoint.fail_calls(fault)
             checked()
+            interval = self._options.health_interval
+            await asyncio.sleep(
+                interval if replica.dialect else min(interval, _FIRST_CONTACT_INTERVAL)
+            )
+            if replica.sleep and self.settled:
+                await replica.sleep.rest(busy=replica.load > 0)
 
     def _should_abandon(self, replica: Replica, fault: BackendFault) -> bool:
         """A busy replica may miss a check too, but a frozen one also sends nothing on any call."""
@@ -108,9 +139,13 @@ class Pool:
     async def _follow(
         self, url: str, tasks: asyncio.TaskGroup, checked: Callable[[], None]
     ) -> NoReturn:
-        """Keep one replica per address of a DNS name. Calls on a removed one run to their end."""
+        """Keep one replica per address of a DNS name."""
         name = urlsplit(url).hostname or ""
-        tended: dict[str, asyncio.Task[None]] = {}
+        tended = {
+            replica.address: tasks.create_task(self._tend(replica, checked))
+            for replica in self.replicas
+            if replica.url == url and replica.address
+        }
         failing = False
         while True:
             try:
@@ -123,8 +158,10 @@ class Pool:
                 failing = False
                 for address in tended.keys() - addresses:
                     tended.pop(address).cancel()
+                    self._remove(self._replica(url, address))
+                    checked()
                 for address in sorted(addresses - tended.keys()):
-                    replica = Replica(url, self._options, address)
+                    replica = self._replica(url, address)
                     tended[address] = tasks.create_task(self._tend(replica, checked))
             await asyncio.sleep(self._options.health_interval)
 

@@ -12,10 +12,11 @@ from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, GatewayError, Unreachable, backend_error
 from gateway.core.events import MOST, Step, Steps, Token
 from gateway.core.request import BackendCall, Json
+from gateway.core.trace import CallRecord
+from gateway.upstream.breaker import Breaker
 from gateway.upstream.dialects import DIALECTS
 from gateway.upstream.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
 from gateway.upstream.dialects.framing import Framer, parse_json
-from gateway.upstream.breaker import Breaker
 from gateway.upstream.fitting import fitted
 from gateway.upstream.sleep import Sleep, scales_to_zero
 from gateway.upstream.transport import Connection, Endpoint
@@ -23,9 +24,6 @@ from gateway.upstream.transport import Connection, Endpoint
 log = logging.getLogger("gateway")
 T = TypeVar("T")
 Identity = tuple[str, str, str | None]
-Witness = Callable[[str, Json], None]  # is shown the path and the body of a call
-# `Replica.generate`, or something that wraps it to watch the call.
-Send = Callable[["Replica", BackendCall, bytes, float, Witness | None], Steps]
 
 # What reading a reply of the wrong shape raises.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
@@ -42,6 +40,7 @@ def identify(dialect: Dialect) -> Identity:
 
 class Replica:
     def __init__(self, url: str, options: ModelOptions, address: str | None = None) -> None:
+        self.url, self.address = url, address
         self.endpoint = Endpoint(url, options.backend_token, options.connect_timeout, address)
         self.dialect: Dialect | None = None
         self.identity: Identity | None = None  # as of the last check that it passed
@@ -50,7 +49,7 @@ class Replica:
         self.breaker = Breaker()
         self.sleep = Sleep(options) if scales_to_zero(url, options) else None
         self.load = 0
-        self._options = options
+        self.options = options
 
     @property
     def available(self) -> bool:
@@ -78,10 +77,10 @@ class Replica:
         return fault
 
     async def _detect(self) -> Dialect:
-        named = self._options.dialect
+        named = self.options.dialect
         candidates = [DIALECTS[named]] if named else list(DIALECTS.values())
         candidates.sort(key=lambda candidate: not isinstance(self.dialect, candidate))
-        options = self._options
+        options = self.options
         for candidate in candidates:
             same = isinstance(self.dialect, candidate) and self.problem is None
             known = self.dialect.facts if self.dialect and same else None
@@ -94,9 +93,9 @@ class Replica:
     async def ask(self, path: str, body: Json | None) -> Any:
         """A dialect's `Fetch` for discovery and health checks."""
         data = None if body is None else orjson.dumps(body)
-        return _fetched(*await self.endpoint.ask(path, data, self._options.health_timeout))
+        return _fetched(*await self.endpoint.ask(path, data, self.options.health_timeout))
 
-    async def consult(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T:
+    async def side_call(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T:
         """Let the dialect make side calls for a request, such as tokenizing."""
         if self.sleep:
             await self._wake(self.sleep, math.inf)
@@ -114,7 +113,7 @@ class Replica:
             raise BackendFault("backend_unavailable", message, retry_after=1)
 
     async def _post(self, path: str, body: Json | None) -> Any:
-        deadline = monotonic() + self._options.idle_timeout
+        deadline = monotonic() + self.options.idle_timeout
         connection = await self.endpoint.post(path, orjson.dumps(body), b"", deadline)
         try:
             return _fetched(connection.status, await connection.read_all(deadline))
@@ -122,18 +121,18 @@ class Replica:
             self.endpoint.release(connection, finished=False)
 
     async def generate(
-        self, call: BackendCall, headers: bytes, deadline: float, witness: Witness | None = None
+        self, call: BackendCall, headers: bytes, deadline: float, record: CallRecord | None = None
     ) -> Steps:
         """Yields until a step that ends or pauses the answer. Closing it cancels the call."""
         if self.sleep:
             await self._wake(self.sleep, deadline)
             headers += self.sleep.header
-        dialect, options = self.dialect, self._options
+        dialect, options = self.dialect, self.options
         assert dialect is not None
         call = await fitted(call, dialect)
         path, body = dialect.encode(call)
-        if witness is not None:
-            witness(path, body)
+        if record is not None:
+            record.path, record.payload = path, body
         due = min(deadline, monotonic() + options.first_token_timeout) if call.stream else deadline
         connection, finished = None, False
         self.load += 1

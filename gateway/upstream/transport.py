@@ -9,7 +9,6 @@ import asyncio
 import socket
 import ssl
 from contextlib import suppress
-from copy import copy
 from functools import cache
 from time import monotonic
 from typing import cast
@@ -20,6 +19,7 @@ import httpx
 
 from gateway import __version__
 from gateway.core.errors import BackendFault, Unreachable, backend_error
+from gateway.core.garbage import detached
 from gateway.upstream.compression import Inflater, inflater_for
 
 MAX_REPLY_BYTES = 256 * 1024 * 1024
@@ -152,7 +152,7 @@ class Connection(asyncio.Protocol):
 
     def _wait(self, deadline: float) -> asyncio.Future[None]:
         if self._error is not None:
-            raise copy(self._error)  # the one that is kept must not hold its callers' frames
+            raise detached(self._error)
         self._expire_at(deadline)
         self._waiter = self._loop.create_future()
         return self._waiter
@@ -336,7 +336,7 @@ class Endpoint:
 
     def fail_calls(self, fault: BackendFault) -> None:
         for connection in self._active:
-            connection.fail(copy(fault))
+            connection.fail(detached(fault))
 
     def close(self) -> None:
         for connection in list(self.idle):

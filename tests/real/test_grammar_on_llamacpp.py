@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from gateway.core.request import Format
+from gateway.grammar import compile_check
 from gateway.upstream.dialects.base import Facts
 from gateway.upstream.dialects.llamacpp import LlamaCpp
-from gateway.grammar import compile_check
 from tests.support.shared_data import json_lines, shared_file
 
 # Left alone the model continues this in prose, which fails every check below.

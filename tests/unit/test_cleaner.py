@@ -7,8 +7,8 @@ import pytest
 from gateway.core.errors import GatewayError
 from gateway.core.events import Step, Token
 from gateway.raw.output.cleaner import Cleaner
-from gateway.raw.output.pending import visible_text
 from gateway.raw.output.markers import Markers
+from gateway.raw.output.pending import visible_text
 
 END, TURN = "<|end|>", "<|turn|>"
 MARKERS = Markers(ends=[END], stripped=[TURN], specials={1: END, 2: TURN, 3: "<file>"})

@@ -13,11 +13,11 @@ import pytest
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, backend_error
+from gateway.pipeline import attempts as retrying
+from gateway.raw.generator import Model
+from gateway.upstream import breaker, pool
 from gateway.upstream.dialects.base import Facts
 from gateway.upstream.dialects.llamacpp import LlamaCpp
-from gateway.raw.generator import Model
-from gateway.pipeline import attempts as retrying
-from gateway.upstream import breaker, pool
 from gateway.upstream.replica import Replica, identify
 from gateway.upstream.routing import choose
 from tests.support.waiting import DEADLINE

@@ -14,7 +14,8 @@ from starlette.types import Receive, Scope, Send
 from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
-from gateway.telemetry import Report
+from gateway.core.trace import Trace
+from gateway.telemetry.report import Report
 
 if TYPE_CHECKING:
     from gateway.tracing import RequestSpan
@@ -38,7 +39,6 @@ class Exchange:
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, settings: Settings, route: str
     ) -> None:
-        self.path: str = scope["path"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.reply_headers: list[tuple[bytes, bytes]] = []
         given = self.headers.get(b"x-request-id")
@@ -48,6 +48,7 @@ class Exchange:
         self.body_bytes = 0
         self.wire: Wire | None = None
         self.span: RequestSpan | None = None
+        self.trace: Trace | None = None  # set when the request is to be explained
         self.interruption: Exception | None = None
         self.streaming = False  # the status is sent, so an error can only be an event
         self._scope, self._receive, self._send = scope, receive, send
@@ -79,9 +80,9 @@ class Exchange:
                 message = await self._receive()
                 if message["type"] == "http.disconnect":
                     raise ClientLeft
-                parts.append(message["body"])
+                parts.append(message.get("body", b""))
                 received += len(parts[-1])
-                if not message["more_body"] and received <= limit:
+                if not message.get("more_body") and received <= limit:
                     return b"".join(parts)
         finally:
             timer.cancel()
@@ -113,7 +114,8 @@ class Exchange:
                 continue
             try:
                 async with asyncio.timeout(wait):
-                    await self._receive()  # after the body, only a disconnect can come
+                    while (await self._receive())["type"] != "http.disconnect":
+                        pass
                 return self.interrupt(ClientLeft())
             except TimeoutError:
                 pass

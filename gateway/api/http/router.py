@@ -1,77 +1,75 @@
-"""The ASGI application: finds a request's handler, and gives every outcome a reply and a record."""
+"""Finds a request's handler, and gives every outcome a reply and a record."""
 
 import asyncio
-import gc
 import logging
 import traceback
+from collections.abc import Sequence
 from time import monotonic
 
 from starlette.types import Receive, Scope, Send
 
-from gateway import telemetry
-from gateway.api import openai
 from gateway.api.http.exchange import ClientLeft, Exchange
-from gateway.api.routes import Route, routes_for
+from gateway.api.http.route import ErrorBody, Route
 from gateway.api.service import Service
-from gateway.core.errors import BackendFault, GatewayError, drop_frames
+from gateway.config.settings import Key
+from gateway.core.errors import GatewayError
+from gateway.core.garbage import drop_frames
 
 log = logging.getLogger("gateway")
 
 CLIENT_LEFT = 499  # nginx's status for it; only logs and metrics see this
-_COLLECT_AFTER_BYTES = 8 * 1024 * 1024
 
 
 class Router:
-    def __init__(self, service: Service) -> None:
-        self.open: set[Exchange] = set()
-        self.request_log = telemetry.RequestLog(service.settings.log_format)
+    """An ASGI application for HTTP requests, under one version of the settings."""
+
+    def __init__(self, service: Service, routes: Sequence[Route], error_body: ErrorBody) -> None:
         self._service = service
-        self._routes = {route.path: route for route in routes_for(service.settings)}
-        self._failed_bytes = 0
+        self._state = service.state
+        self._routes = {route.path: route for route in routes}
+        self._error_body = error_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route, model = self._match(scope["path"])
+        path = _own_path(scope)
+        route, model = self._match(path)
         settings = self._service.settings
         exchange = Exchange(scope, receive, send, settings, route.path if route else "other")
         exchange.model_in_path = model
-        report, counted = exchange.report, not (route and route.probe)
-        if counted:
-            self.open.add(exchange)
-            telemetry.in_flight.inc()
-            if self._service.tracer is not None:
-                exchange.span = self._service.tracer.begin(report, exchange.headers)
+        logged = not (route and route.probe)
+        if logged:
+            self._open(exchange)
         try:
-            await self._handle(route, exchange)
-        except ClientLeft as left:
-            report.status = CLIENT_LEFT
-            drop_frames(left)
-        except Exception as raised:  # a bug must still end in a well-formed reply
-            error = raised if isinstance(raised, GatewayError) else _bug(raised, report.request_id)
-            if counted:
-                report.error = error.code
-                report.detail = error.detail or None if isinstance(error, BackendFault) else None
-            body = route.error_body(error) if route else openai.error_body(error)
-            await exchange.fail(error, body)
-            drop_frames(raised)
+            route, key = self._accept(route, path, exchange)
+            await route.handler(self._service, exchange, key)
+        except asyncio.CancelledError as cancelled:
+            task = asyncio.current_task()
+            if exchange.interruption is None or task is None or task.uncancel():
+                raise
+            drop_frames(cancelled)
+            await self._fail(exchange.interruption, route, exchange)
+        except Exception as error:  # a bug must still end in a well-formed reply
+            await self._fail(error, route, exchange)
         finally:
             exchange.close()
-            seconds = monotonic() - report.started
-            telemetry.measure(report, seconds)
-            if counted:
-                self.open.discard(exchange)
-                telemetry.in_flight.dec()
-                self.request_log.write(report, seconds)
-                if exchange.span is not None:
-                    exchange.span.end(report)
-            if report.error or report.status == CLIENT_LEFT:
-                self._free_failed(exchange.body_bytes)
+            seconds = monotonic() - exchange.report.started
+            self._state.metrics.count_request(exchange.report, seconds)
+            if logged:
+                self._close(exchange, seconds)
 
-    def _free_failed(self, body_bytes: int) -> None:
-        """A rare failure may still leave a cycle, and the collector counts objects, not bytes."""
-        self._failed_bytes += body_bytes
-        if self._failed_bytes > _COLLECT_AFTER_BYTES:
-            self._failed_bytes = 0
-            asyncio.get_running_loop().call_soon(gc.collect)
+    def _open(self, exchange: Exchange) -> None:
+        state = self._state
+        state.open_requests.add(exchange)
+        state.metrics.in_flight.inc()
+        if state.tracer is not None:
+            exchange.span = state.tracer.begin(exchange.report, exchange.headers)
+
+    def _close(self, exchange: Exchange, seconds: float) -> None:
+        state = self._state
+        state.open_requests.discard(exchange)
+        state.metrics.in_flight.dec()
+        state.request_log.write(exchange.report, seconds, self._service.settings.log_format)
+        if exchange.span is not None:
+            exchange.span.end(exchange.report)
 
     def _match(self, path: str) -> tuple[Route | None, str | None]:
         """The route, and the model if the path names one: /models/NAME goes before any route."""
@@ -86,29 +84,47 @@ class Router:
             return self._routes[ending], named.removesuffix(ending)
         return self._routes.get(path), None
 
-    async def _handle(self, route: Route | None, exchange: Exchange) -> None:
-        service, method = self._service, exchange.report.method
-        if service.draining:
+    def _accept(
+        self, route: Route | None, path: str, exchange: Exchange
+    ) -> tuple[Route, Key | None]:
+        """Raises unless the request may go to its handler."""
+        method = exchange.report.method
+        if self._state.draining:
             exchange.reply_headers.append((b"connection", b"close"))
         if route is None:
-            hint = " Does your base URL end in /v1?" * (f"/v1{exchange.path}" in self._routes)
-            raise GatewayError("not_found", f"There is no route {exchange.path[:100]!r}.{hint}")
+            hint = " Does your base URL end in /v1?" * (f"/v1{path}" in self._routes)
+            raise GatewayError("not_found", f"There is no route {path[:100]!r}.{hint}")
         if method != route.method and (method, route.method) != ("HEAD", "GET"):
             exchange.reply_headers.append((b"allow", route.method.encode()))
             raise GatewayError("method_not_allowed", f"Use {route.method} for {route.path}.")
-        key = None
-        if not route.probe:
-            if service.closed:
-                raise shutting_down()
-            key = service.keyring.identify(exchange.headers)
-            exchange.report.caller = key.name if key else None
-        try:
-            await route.handler(service, exchange, key)
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if exchange.interruption is None or task is None or task.uncancel():
-                raise
-            raise exchange.interruption from None
+        if route.probe:
+            return route, None
+        if self._state.closed:
+            raise shutting_down()
+        key = self._service.keyring.identify(exchange.headers)
+        exchange.report.caller = key.name if key else None
+        return route, key
+
+    async def _fail(self, raised: Exception, route: Route | None, exchange: Exchange) -> None:
+        report = exchange.report
+        if isinstance(raised, ClientLeft):
+            report.status = CLIENT_LEFT
+            return drop_frames(raised)
+        error = raised if isinstance(raised, GatewayError) else _bug(raised, report.request_id)
+        drop_frames(raised)
+        if not (route and route.probe):
+            report.note_error(error)
+        error_body = (route and route.error_body) or self._error_body
+        return await exchange.fail(error, error_body(error))
+
+
+def _own_path(scope: Scope) -> str:
+    """The path below the place where the gateway is mounted."""
+    path: str = scope["path"]
+    root = scope.get("root_path")
+    if root and f"{path}/".startswith(f"{root.rstrip('/')}/"):
+        return path[len(root.rstrip("/")) :] or "/"
+    return path
 
 
 def shutting_down() -> GatewayError:

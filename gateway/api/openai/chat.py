@@ -3,27 +3,30 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+import orjson
 from pydantic import Field
 
 from gateway.api import fields
 from gateway.api.http.body import List, Whole, validate
 from gateway.api.http.exchange import new_id
-from gateway.api.openai.messages import Message, template_message
 from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason, shown_tokens
+from gateway.api.openai.messages import ChatMessage, read_message
 from gateway.api.openai.tools import parse_tools
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
-from gateway.core.events import CallPart, Delta, Token
+from gateway.core.events import Delta, Part, Token, ToolCallPart
+from gateway.core.messages import Text
 from gateway.core.request import Chat, Json, Request
-from gateway.telemetry import Report
 
+# Most chunks are this one, and filling it in costs less than encoding it.
+_TEXT_CHOICE = b'{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 Limit = Annotated[int, Field(ge=1, lt=2**31), Whole]
 
 
 class ChatBody(ChoicesBody):
-    messages: Annotated[List[Message], Field(min_length=1)]
+    messages: Annotated[List[ChatMessage], Field(min_length=1)]
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     logprobs: bool | None = None
@@ -43,7 +46,7 @@ class ChatBody(ChoicesBody):
             message = "Set continue_final_message or add_generation_prompt, not both."
             raise invalid("continue_final_message", message)
         messages = [
-            template_message(message, f"messages[{place}]", settings)
+            read_message(message, f"messages[{place}]", settings)
             for place, message in enumerate(self.messages)
         ]
         opens_turn = not continues and self.add_generation_prompt is not False
@@ -61,16 +64,18 @@ def template_variables(given: Json | None) -> Json:
 class ChatWire(ChoicesWire):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    @staticmethod
-    def parse(route: str, payload: Json, settings: Settings) -> Request:
+    _opened = 0  # choices whose first chunk has been sent
+
+    def read(self, payload: Json, settings: Settings) -> Request:
         body = validate(ChatBody, payload)
+        self.include_usage = body.include_usage
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs: true.")
         if body.modalities and body.modalities != ["text"]:
             raise unsupported("modalities", "Only text is generated.")
         return Request(
-            route=route,
-            payload=payload,
+            route=self.report.route,
+            payload=fields.without_stray_schema(payload),
             input=body.chat(settings),
             model=body.model,
             stream=bool(body.stream),
@@ -86,17 +91,14 @@ class ChatWire(ChoicesWire):
             ignored=body.ignored(),
         )
 
-    def __init__(self, request: Request, report: Report) -> None:
-        super().__init__(request, report)
-        self._opened = 0
-
     def choice(self, choice: Delta) -> Json:
         assert choice.finish
-        message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
-        if choice.reasoning:
-            message |= {"content": choice.text or None, "reasoning_content": choice.reasoning}
-        if choice.calls:
-            message |= {"content": choice.text or None, "tool_calls": [*map(_call, choice.calls)]}
+        text = choice.text
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if reasoning := choice.reasoning:
+            message |= {"content": text or None, "reasoning_content": reasoning}
+        if calls := choice.calls:
+            message |= {"content": text or None, "tool_calls": [*map(_call, calls)]}
         return {
             "index": choice.index,
             "message": message,
@@ -109,16 +111,17 @@ class ChatWire(ChoicesWire):
         while self._opened <= delta.index:  # OpenAI's SDK needs choices to open in order
             events += self._event(self._opened, {"role": "assistant", "content": ""})
             self._opened += 1
-        if delta.reasoning:
-            events += self._event(delta.index, {"reasoning_content": delta.reasoning})
-        if delta.tokens and shown_tokens(delta.tokens):
-            events += self._event(delta.index, {"content": delta.text}, _logprobs(delta.tokens))
-        elif delta.text:
-            events += self._event(delta.index, {"content": delta.text})
-        for call in delta.calls:
-            events += self._event(
-                delta.index, {"tool_calls": [{"index": call.index} | _call(call)]}
-            )
+        scores = _logprobs(delta.tokens) if delta.tokens and shown_tokens(delta.tokens) else None
+        for part in delta.parts:
+            if type(part) is not Text:
+                events += self._event(delta.index, _beside_text(part))
+            elif scores:
+                events += self._event(delta.index, {"content": part.text}, scores)
+                scores = None
+            else:
+                events += self.encoded_event(_TEXT_CHOICE % (delta.index, orjson.dumps(part.text)))
+        if scores:
+            events += self._event(delta.index, {"content": ""}, scores)
         if delta.finish:
             events += self._event(delta.index, {}, None, finish_reason(delta.finish))
         return events
@@ -131,7 +134,13 @@ class ChatWire(ChoicesWire):
         )
 
 
-def _call(call: CallPart) -> Json:
+def _beside_text(part: Part) -> Json:
+    if isinstance(part, ToolCallPart):
+        return {"tool_calls": [{"index": part.index} | _call(part)]}
+    return {"reasoning_content": part.text}
+
+
+def _call(call: ToolCallPart) -> Json:
     if call.name is None:
         return {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}

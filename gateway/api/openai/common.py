@@ -9,16 +9,16 @@ import orjson
 from pydantic import Field
 
 from gateway import __version__
-from gateway.api.http.body import Body, Whole
-from gateway.api.openai.constraints import ConstrainedBody
-from gateway.api.http.exchange import new_id
 from gateway.api.fields import ResponseFormat, Seed, Stop
+from gateway.api.http.body import Body, Whole
+from gateway.api.http.exchange import new_id
+from gateway.api.openai.constraints import ConstrainedBody
 from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.events import Delta, Finish, Token
-from gateway.core.request import Json, Request
-from gateway.telemetry import Report
+from gateway.core.request import Json
+from gateway.telemetry.report import Report
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _SAMPLING = frozenset(
@@ -79,6 +79,10 @@ class ChoicesBody(SampledBody):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
 
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
     def choices_per_prompt(self, prompts: int, settings: Settings) -> int:
         n = self.n or 1
         if self.best_of not in (None, 1, n):
@@ -110,11 +114,10 @@ class ChoicesWire(Wire):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: Request, report: Report) -> None:
-        super().__init__(request, report)
-        options = request.payload.get("stream_options")
-        self._include_usage = bool(options and options.get("include_usage"))
+    def __init__(self, payload: Json, settings: Settings, report: Report) -> None:
+        self.include_usage = False
         self._head = self._tail = b""
+        super().__init__(payload, settings, report)
 
     @abstractmethod
     def choice(self, choice: Delta) -> Json: ...
@@ -126,15 +129,18 @@ class ChoicesWire(Wire):
         }
 
     def event(self, choice: Json) -> bytes:
+        return self.encoded_event(orjson.dumps(choice))
+
+    def encoded_event(self, choice: bytes) -> bytes:
         if not self._head:  # encoded once, and not before the model that answers is known
             self._head = (
                 b'data: %s,"choices":[' % orjson.dumps(self._envelope(self.chunk_object))[:-1]
             )
-            self._tail = b'],"usage":null}\n\n' if self._include_usage else b"]}\n\n"
-        return self._head + orjson.dumps(choice) + self._tail
+            self._tail = b'],"usage":null}\n\n' if self.include_usage else b"]}\n\n"
+        return self._head + choice + self._tail
 
     def end(self) -> bytes:
-        if not self._include_usage:
+        if not self.include_usage:
             return b"data: [DONE]\n\n"
         return b'%s],"usage":%s}\n\ndata: [DONE]\n\n' % (self._head, orjson.dumps(self._usage()))
 
@@ -148,13 +154,13 @@ class ChoicesWire(Wire):
         }
 
     def _usage(self) -> Json:
-        prompt, completion = self.report.prompt_tokens, self.report.completion_tokens
-        usage: Json = {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "completion_tokens_details": {"reasoning_tokens": self.report.reasoning_tokens},
+        usage = self.report.usage
+        counts: Json = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.total_tokens,
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
-        if self.report.cached_tokens is not None:
-            usage["prompt_tokens_details"] = {"cached_tokens": self.report.cached_tokens}
-        return usage
+        if usage.cached_tokens is not None:
+            counts["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+        return counts

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Annotated, cast
 
+from msgspec.structs import replace
 from pydantic import Field
 
 from gateway.api import fields
-from gateway.api.http.body import List, Whole, validate
 from gateway.api.fields import TokenId
+from gateway.api.http.body import List, Whole, validate
 from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason, shown_tokens
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid
 from gateway.core.events import Delta, Token
 from gateway.core.request import Json, RawPrompt, Request
-from gateway.raw.output.pending import visible_text
-from gateway.telemetry import Report
+from gateway.telemetry.report import Report
 
 Limit = Annotated[int, Field(ge=0, lt=2**31), Whole]
 
@@ -40,15 +40,19 @@ class CompletionBody(ChoicesBody):
 class CompletionsWire(ChoicesWire):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    @staticmethod
-    def parse(route: str, payload: Json, settings: Settings) -> Request:
+    def __init__(self, payload: Json, settings: Settings, report: Report) -> None:
+        self._offsets: dict[int, int] = {}  # where each choice's next token begins
+        super().__init__(payload, settings, report)
+
+    def read(self, payload: Json, settings: Settings) -> Request:
         body = validate(CompletionBody, payload)
+        self.include_usage = body.include_usage
         prompts = body.prompts()
         n = body.choices_per_prompt(len(prompts), settings)
         limit = body.max_completion_tokens
         return Request(
-            route=route,
-            payload=payload,
+            route=self.report.route,
+            payload=fields.without_stray_schema(payload),
             input=prompts,
             model=body.model,
             stream=bool(body.stream),
@@ -65,10 +69,6 @@ class CompletionsWire(ChoicesWire):
             ignored=body.ignored(),
         )
 
-    def __init__(self, request: Request, report: Report) -> None:
-        super().__init__(request, report)
-        self._offsets: dict[int, int] = {}
-
     def choice(self, choice: Delta) -> Json:
         return {
             "index": choice.index,
@@ -78,6 +78,10 @@ class CompletionsWire(ChoicesWire):
         }
 
     def chunk(self, delta: Delta) -> bytes:
+        """The finish has a chunk of its own, whether the answer is fresh or from the cache."""
+        if delta.finish and (delta.parts or delta.echo or delta.tokens):
+            finish = Delta(delta.index, finish=delta.finish)
+            return self.chunk(replace(delta, finish=None)) + self.chunk(finish)
         return self.event(self.choice(delta))
 
     def _logprobs(self, delta: Delta) -> Json:
@@ -95,7 +99,7 @@ class CompletionsWire(ChoicesWire):
 
 
 def _offsets(tokens: Sequence[Token], start: int) -> list[int]:
-    return list(accumulate((len(visible_text(token)) for token in tokens), initial=start))
+    return list(accumulate((len(token.visible_text) for token in tokens), initial=start))
 
 
 def _prompt_offsets(tokens: Sequence[Token], prompt: str) -> Iterator[int]:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gateway.api.http.body import Body, List
 from gateway.api.fields import ANY_OBJECT, ResponseFormat, embedded_object, unknown_fields
+from gateway.api.http.body import Body, List
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
 from gateway.core.request import Format, Json

@@ -1,14 +1,23 @@
-"""OpenAI's messages, turned into what chat templates expect."""
+"""OpenAI's messages, read into the gateway's own."""
 
-from typing import Literal, NotRequired
+from typing import NotRequired
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
-from gateway.api.http.body import List
 from gateway.api.fields import embedded_object
+from gateway.api.http.body import List
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
+from gateway.core.messages import (
+    Message,
+    MessagePart,
+    Reasoning,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from gateway.core.request import Json
 
 _open_shape = with_config(ConfigDict(strict=True, extra="allow"))
@@ -21,7 +30,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 @_open_shape
-class Part(TypedDict):
+class ContentPart(TypedDict):
     type: str
 
 
@@ -38,40 +47,45 @@ class PastCall(TypedDict):
 
 
 @_open_shape
-class Message(TypedDict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: NotRequired[str | List[Part] | None]
+class ChatMessage(TypedDict):
+    role: Role
+    content: NotRequired[str | List[ContentPart] | None]
     name: NotRequired[str | None]
     tool_calls: NotRequired[List[PastCall] | None]
     tool_call_id: NotRequired[str | None]
 
 
-def template_message(message: Message, param: str, settings: Settings) -> Json:
-    given: Json = {name: value for name, value in message.items() if value is not None}
-    content = given.get("content")
-    if len(given) == 2 and isinstance(content, str):
-        return given
-    if content is None and given["role"] != "assistant":
+def read_message(given: ChatMessage, param: str, settings: Settings) -> Message:
+    role, content = given["role"], given.get("content")
+    if len(given) == 2 and isinstance(content, str) and role != "tool":  # as most are
+        return Message(role, (Text(content),))
+    if content is None and role != "assistant":
         raise invalid(f"{param}.content", f"{param}.content: Field required.")
+    extras = _extras(given, param)
+    text = text_of(content or extras.get("refusal") or "", f"{param}.content")
+    if role == "tool":
+        return Message(role, (ToolResult(extras.pop("tool_call_id", None), text),), extras)
+    parts: list[MessagePart] = [*_reasoning(extras), Text(text)]
+    for place, call in enumerate(given.get("tool_calls") or ()):
+        function, where = call["function"], f"{param}.tool_calls[{place}].function.arguments"
+        id, arguments = call.get("id") or "", function.get("arguments")
+        parts.append(past_call(id, function["name"], arguments, where, settings))
+    return Message(role, parts, extras)
+
+
+def _extras(given: ChatMessage, param: str) -> Json:
+    read = ("role", "content", "tool_calls")
+    extras = {name: one for name, one in given.items() if one is not None and name not in read}
     for name in ("audio", "function_call"):
-        if name in given:
+        if name in extras:
             raise unsupported(f"{param}.{name}", f"{param}.{name} is not supported.")
-    given["content"] = text_of(content or given.get("refusal") or "", f"{param}.content")
-    if calls := given.pop("tool_calls", None):
-        given["tool_calls"] = [
-            past_call(
-                call.get("id") or "",
-                call["function"]["name"],
-                call["function"].get("arguments"),
-                f"{param}.tool_calls[{place}].function.arguments",
-                settings,
-            )
-            for place, call in enumerate(calls)
-        ]
-    # Templates read earlier reasoning under one of two names.
-    if reasoning := next((given[name] for name in _REASONING if name in given), None):
-        given |= {"thinking": reasoning, "reasoning_content": reasoning}
-    return given
+    return extras
+
+
+def _reasoning(fields: Json) -> list[Reasoning]:
+    """Clients send earlier reasoning back under one of several names."""
+    thought = next((fields[name] for name in _REASONING if name in fields), None)
+    return [Reasoning(thought)] if thought and isinstance(thought, str) else []
 
 
 def text_of(content: object, param: str) -> str:
@@ -94,7 +108,7 @@ def text_of(content: object, param: str) -> str:
 
 def past_call(
     id: str, name: str, arguments: str | Json | None, param: str, settings: Settings
-) -> Json:
-    if isinstance(arguments, str) and arguments:  # templates encode the arguments themselves
-        arguments = embedded_object(arguments, param, settings)
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+) -> ToolCall:
+    if isinstance(arguments, str):
+        arguments = embedded_object(arguments, param, settings) if arguments else {}
+    return ToolCall(id, name, arguments or {})

@@ -1,18 +1,21 @@
 """POST /v1/responses, stateless. An unstreamed reply is what a stream would end with."""
 
 import time
+from collections import deque
 
 import orjson
 
-from gateway.api import responses_request
-from gateway.api.openai.chat import token_logprobs
 from gateway.api.http.exchange import new_id
+from gateway.api.openai.chat import token_logprobs
 from gateway.api.openai.common import error_body
+from gateway.api.openai.responses_request import as_request, read_body
 from gateway.api.wire import Wire
+from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
-from gateway.core.events import Delta
+from gateway.core.events import Delta, Token, ToolCallPart
+from gateway.core.messages import Reasoning, Text
 from gateway.core.request import Json, Request, Sampling
-from gateway.telemetry import Report
+from gateway.telemetry.report import Report
 
 # An item's type: the prefix of its id, and the stem of the events that carry its text.
 _KINDS = {
@@ -25,10 +28,9 @@ _KNOWN_CODES = ("context_length_exceeded", "rate_limit_exceeded")
 
 
 class ResponsesWire(Wire):
-    parse = staticmethod(responses_request.parse)
-
-    def __init__(self, request: Request, report: Report) -> None:
-        super().__init__(request, report)
+    def __init__(self, payload: Json, settings: Settings, report: Report) -> None:
+        self._repeated: Json = {}  # the fields of the request that the response repeats
+        super().__init__(payload, settings, report)
         self._id, self._created = f"resp_{new_id()}", int(time.time())
         self._status = "in_progress"
         self._output: list[Json] = []
@@ -37,6 +39,22 @@ class ResponsesWire(Wire):
         self._logprobs: list[Json] = []
         self._events: list[bytes] = []
         self._sequence = 0
+        self._tokens: deque[Token] = deque()  # whose logprobs have yet to be sent
+        self._unscored = 0  # characters of text that have been sent without their tokens
+
+    def read(self, payload: Json, settings: Settings) -> Request:
+        body = read_body(payload)
+        request = as_request(body, self.report.route, payload, settings)
+        self._repeated = {
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "tools": [{"strict": None, "parameters": None} | one for one in body.tools or ()],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "text": {"format": (payload.get("text") or {}).get("format") or {"type": "text"}},
+            "metadata": body.metadata or {},
+        }
+        return request
 
     def whole(self, choices: list[Delta]) -> Json:
         self._add(choices[0])
@@ -66,22 +84,43 @@ class ResponsesWire(Wire):
                 self._emit(kind, response=self._response())
 
     def _add(self, delta: Delta) -> None:
-        if delta.reasoning:
-            self._write("reasoning", delta.reasoning)
-        scores = token_logprobs(delta.tokens)
-        nothing = delta.finish and not (self._output or self._item or delta.calls)
-        if delta.text or scores or nothing:
-            self._write("message", delta.text, scores)
-        for call in delta.calls:
-            if call.name is not None:
-                self._open(
-                    "function_call", call_id=f"call_{new_id()}", name=call.name, arguments=""
-                )
-            if call.arguments:
-                self._write("function_call", call.arguments)
+        self._tokens += delta.tokens
+        for part in delta.parts:
+            if isinstance(part, Text):
+                self._unscored += len(part.text)
+                self._write("message", part.text, self._take_logprobs())
+                continue
+            self._write_late_logprobs()
+            if isinstance(part, Reasoning):
+                self._write("reasoning", part.text)
+            else:
+                self._write_call(part)
+        self._write_late_logprobs(all_left=delta.finish is not None)
         if delta.finish:
+            if not (self._output or self._item):
+                self._write("message", "", [])
             self._status = "incomplete" if delta.finish.cause == "length" else "completed"
             self._close(self._status)
+
+    def _take_logprobs(self, all_left: bool = False) -> list[Json]:
+        """Those of the text so far. The rest belong to a later message."""
+        taken = []
+        while self._tokens and (all_left or self._unscored > 0):
+            taken.append(self._tokens.popleft())
+            self._unscored -= len(taken[-1].visible_text)
+        return token_logprobs(taken)
+
+    def _write_late_logprobs(self, all_left: bool = False) -> None:
+        """A token comes after its text if the rest of it could have begun a marker."""
+        is_open = self._item is None or self._item["type"] == "message"
+        if self._tokens and is_open and (logprobs := self._take_logprobs(all_left)):
+            self._write("message", "", logprobs)
+
+    def _write_call(self, call: ToolCallPart) -> None:
+        if call.name is not None:
+            self._open("function_call", call_id=f"call_{new_id()}", name=call.name, arguments="")
+        if call.arguments:
+            self._write("function_call", call.arguments)
 
     def _write(self, kind: str, text: str, logprobs: list[Json] | None = None) -> None:
         if self._item is None or self._item["type"] != kind:
@@ -137,7 +176,7 @@ class ResponsesWire(Wire):
         return b"".join(events)
 
     def _response(self) -> Json:
-        asked, sampling = self.request.payload, self.report.sampling or Sampling()
+        sampling = self.report.sampling or Sampling()
         cut = self._status == "incomplete"
         response = {
             "id": self._id,
@@ -148,17 +187,9 @@ class ResponsesWire(Wire):
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "model": self.report.model,
             "output": self._output,
-            "instructions": asked.get("instructions"),
-            "max_output_tokens": self.request.max_tokens,
-            "tools": [
-                {"strict": None, "parameters": None} | one for one in asked.get("tools") or ()
-            ],
-            "tool_choice": asked.get("tool_choice") or "auto",
-            "parallel_tool_calls": asked.get("parallel_tool_calls") is not False,
-            "text": {"format": (asked.get("text") or {}).get("format") or {"type": "text"}},
+            **self._repeated,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "metadata": asked.get("metadata") or {},
             "store": False,
         }
         return (
@@ -166,14 +197,14 @@ class ResponsesWire(Wire):
         )
 
     def _usage(self) -> Json:
-        report = self.report
+        usage = self.report.usage
         return {
-            "input_tokens": report.prompt_tokens,
+            "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {
-                "cached_tokens": report.cached_tokens or 0,
+                "cached_tokens": usage.cached_tokens or 0,
                 "cache_write_tokens": 0,
             },
-            "output_tokens": report.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": report.reasoning_tokens},
-            "total_tokens": report.prompt_tokens + report.completion_tokens,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.total_tokens,
         }

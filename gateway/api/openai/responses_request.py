@@ -5,26 +5,27 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from gateway.api import fields
+from gateway.api.fields import ResponseFormat
 from gateway.api.http.body import Body, List, Whole, validate
 from gateway.api.openai.chat import Limit, template_variables
-from gateway.api.fields import ResponseFormat
-from gateway.api.openai.messages import past_call, text_of
 from gateway.api.openai.common import SampledBody
+from gateway.api.openai.messages import past_call, text_of
 from gateway.api.openai.tools import parse_tools
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
+from gateway.core.messages import Message, MessagePart, Reasoning, Role, Text, ToolCall, ToolResult
 from gateway.core.request import Chat, Json, Request
 
 _ROLES = ("system", "developer", "user", "assistant")
 _STATELESS = "The gateway stores nothing; send the whole conversation in input."
 
 
-class Text(Body):
+class TextOptions(Body):
     format: ResponseFormat | None = None
     verbosity: str | None = None
 
 
-class Reasoning(Body):
+class ReasoningOptions(Body):
     effort: str | None = None
     summary: str | None = None
 
@@ -35,8 +36,8 @@ class ResponsesBody(SampledBody):
     ]
     instructions: str | None = None
     max_output_tokens: Limit | None = None
-    text: Text | None = None
-    reasoning: Reasoning | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
     tools: List[Json] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
@@ -52,20 +53,17 @@ class ResponsesBody(SampledBody):
     background: bool | None = None
 
 
-def parse(route: str, payload: Json, settings: Settings) -> Request:
+def read_body(payload: Json) -> ResponsesBody:
     for name in ("previous_response_id", "conversation", "prompt", "background"):
         if payload.get(name):
             raise unsupported(name, f"{name} is not supported. {_STATELESS}")
     if payload.get("response_format"):
         raise unsupported("response_format", "Responses takes a format in text.format.")
-    body = validate(ResponsesBody, payload)
-    text, reasoning = body.text or Text(), body.reasoning or Reasoning()
-    messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    for place, item in enumerate(items):
-        _add(messages, item, f"input[{place}]", settings)
-    if not messages:
-        raise invalid("input", "input: there is no message to answer.")
+    return validate(ResponsesBody, payload)
+
+
+def as_request(body: ResponsesBody, route: str, payload: Json, settings: Settings) -> Request:
+    text, reasoning = body.text or TextOptions(), body.reasoning or ReasoningOptions()
     without_effect = {
         "text.verbosity": text.verbosity,
         "reasoning.summary": reasoning.summary,
@@ -75,7 +73,7 @@ def parse(route: str, payload: Json, settings: Settings) -> Request:
     return Request(
         route=route,
         payload=payload,
-        input=Chat(messages, template_variables(body.chat_template_kwargs)),
+        input=Chat(_messages(body, settings), template_variables(body.chat_template_kwargs)),
         model=body.model,
         stream=bool(body.stream),
         sampling=body.sampling(),
@@ -90,44 +88,51 @@ def parse(route: str, payload: Json, settings: Settings) -> Request:
     )
 
 
-def _add(messages: list[Json], item: Json, param: str, settings: Settings) -> None:
-    """A thought, a message and calls that follow each other are one assistant turn."""
-    kind = item.get("type") or "message"
-    last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+def _messages(body: ResponsesBody, settings: Settings) -> list[Message]:
+    turns: list[tuple[Role, list[MessagePart]]] = []
+    if body.instructions:
+        turns.append(("system", [Text(body.instructions)]))
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    for place, item in enumerate(items):
+        role, part = _read_item(item, f"input[{place}]", settings)
+        if isinstance(part, Reasoning) and not part.text:
+            continue
+        if turns and role == turns[-1][0] == "assistant" and _continues(turns[-1][1], part):
+            turns[-1][1].append(part)
+        else:
+            turns.append((role, [part]))
+    if not turns:
+        raise invalid("input", "input: there is no message to answer.")
+    return [Message(role, parts) for role, parts in turns]
 
+
+def _continues(turn: list[MessagePart], part: MessagePart) -> bool:
+    """A thought, a message and calls that follow each other are one assistant turn."""
+    if not isinstance(part, Text):
+        return isinstance(part, ToolCall)
+    has_text = any(isinstance(one, Text) and one.text for one in turn)
+    return not has_text or any(isinstance(one, ToolCall) for one in turn)
+
+
+def _read_item(item: Json, param: str, settings: Settings) -> tuple[Role, MessagePart]:
     def string(name: str) -> str:
         if not isinstance(value := item.get(name), str):
             raise invalid(f"{param}.{name}", f"{param}.{name}: give a string.")
         return value
 
-    def turn(joins: object) -> Json:
-        if not (last and joins):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
+    kind = item.get("type") or "message"
     if kind == "message":
         if string("role") not in _ROLES:
             raise invalid(f"{param}.role", f"{param}.role: should be one of {', '.join(_ROLES)}.")
-        content = text_of(item.get("content"), f"{param}.content")
-        if item["role"] == "assistant":
-            turn(last and ("tool_calls" in last or not last["content"]))["content"] += content
-        else:
-            messages.append({"role": item["role"], "content": content})
-    elif kind == "function_call":
-        arguments = string("arguments")
-        call = past_call(
-            string("call_id"), string("name"), arguments, f"{param}.arguments", settings
-        )
-        turn(True).setdefault("tool_calls", []).append(call)
-    elif kind == "function_call_output":
-        content = text_of(item.get("output"), f"{param}.output")
-        messages.append({"role": "tool", "tool_call_id": string("call_id"), "content": content})
-    elif kind == "reasoning":
+        return item["role"], Text(text_of(item.get("content"), f"{param}.content"))
+    if kind == "function_call":
+        arguments, where = string("arguments"), f"{param}.arguments"
+        return "assistant", past_call(string("call_id"), string("name"), arguments, where, settings)
+    if kind == "function_call_output":
+        output = text_of(item.get("output"), f"{param}.output")
+        return "tool", ToolResult(string("call_id"), output)
+    if kind == "reasoning":
         field = "content" if item.get("content") else "summary"
-        if thought := text_of(item.get(field) or "", f"{param}.{field}"):
-            turn(False).update(thinking=thought, reasoning_content=thought)
-    else:
-        advice = _STATELESS if kind == "item_reference" else "Use messages and function calls."
-        raise unsupported(
-            f"{param}.type", f"{param}: {str(kind)[:40]!r} is not supported. {advice}"
-        )
+        return "assistant", Reasoning(text_of(item.get(field) or "", f"{param}.{field}"))
+    advice = _STATELESS if kind == "item_reference" else "Use messages and function calls."
+    raise unsupported(f"{param}.type", f"{param}: {str(kind)[:40]!r} is not supported. {advice}")

@@ -9,24 +9,25 @@ from importlib.resources import files
 import orjson
 from msgspec.structs import replace
 
-from gateway.api.openai.chat import ChatWire
-from gateway.api.http.exchange import Exchange
 from gateway.api.explanation import explanation
-from gateway.api.generation import admit, choose_model, deliver, read_request
+from gateway.api.generation import answer, read
+from gateway.api.http.exchange import Exchange
+from gateway.api.openai.chat import ChatWire
 from gateway.api.openai.common import error_body
 from gateway.api.service import Service
-from gateway.config.settings import Key
-from gateway.core.errors import BackendFault, GatewayError, invalid
+from gateway.config.settings import Key, Settings
+from gateway.core.errors import GatewayError, invalid
 from gateway.core.events import Delta
 from gateway.core.request import Json, Request
 from gateway.core.trace import Trace
-from gateway.telemetry import Report
 
 
 @cache
 def _page() -> tuple[bytes, bytes]:
     """The page, and a policy under which only its own style and script can run."""
-    html = files("gateway.api").joinpath("playground.html").read_text(encoding="utf-8")
+    html = (
+        files("gateway.api.playground.handlers").joinpath("page.html").read_text(encoding="utf-8")
+    )
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'"]
     policy += ["form-action 'none'", "frame-ancestors 'none'", "require-trusted-types-for 'script'"]
     for tag, source in re.findall(r"<(style|script)>(.*?)</\1>", html, re.DOTALL):
@@ -46,12 +47,15 @@ async def page(service: Service, exchange: Exchange, key: Key | None) -> None:
 
 
 class _ExplainedWire(ChatWire):
-    def __init__(self, request: Request, report: Report, trace: Trace) -> None:
-        super().__init__(request, report)
-        self._trace = trace
+    def read(self, payload: Json, settings: Settings) -> Request:
+        self.trace = Trace()
+        request = super().read(payload, settings)
+        if request.n > 1:  # every token of every choice would be held until the end
+            raise invalid("n", "n: this route explains one choice. Use gateway explain for more.")
+        return replace(request, route="/v1/chat/completions")  # whose cache key is the one to show
 
     def explained(self) -> Json:
-        return {"explanation": explanation(self._trace, self.report)}
+        return {"explanation": explanation(self.trace, self.report)}
 
     def whole(self, choices: list[Delta]) -> Json:
         return super().whole(choices) | self.explained()
@@ -61,19 +65,10 @@ class _ExplainedWire(ChatWire):
 
 
 async def explain(service: Service, exchange: Exchange, key: Key | None) -> None:
-    request, heavy = await read_request(ChatWire, exchange, service.settings)
-    if request.n > 1:  # every token of every choice would be held until the end
-        raise invalid("n", "n: this route explains one choice. Use gateway explain for more.")
-    request = replace(request, route="/v1/chat/completions")  # whose cache key is the one to show
-    model = choose_model(ChatWire, request, service, exchange, key)
-    report = exchange.report
-    report.model = model.name
-    origin = await admit(service, exchange, key, model)
-    origin.heavy = heavy
-    wire = _ExplainedWire(request, report, origin.record())
+    wire = await read(_ExplainedWire, exchange, service.settings)
+    exchange.trace = wire.trace
     try:
-        await deliver(wire, origin, model, service, exchange)
+        await answer(wire, service, exchange, key)
     except GatewayError as error:
-        report.error = error.code
-        report.detail = error.detail or None if isinstance(error, BackendFault) else None
+        exchange.report.note_error(error)
         await exchange.fail(error, error_body(error) | wire.explained())

@@ -1,27 +1,20 @@
-"""TGI's own routes, over any backend, so that its clients only have to change a URL."""
+"""POST /generate and /generate_stream, and TGI's root route."""
 
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 import orjson
 from pydantic import Field
 
-from gateway import __version__
 from gateway.api import fields
-from gateway.api.http.body import Body, Whole, validate
-from gateway.api.http.exchange import Exchange
 from gateway.api.fields import ResponseFormat, Seed, Stop
-from gateway.api.service import Service
+from gateway.api.http.body import Body, Whole, validate
 from gateway.api.wire import Wire
-from gateway.config.settings import Key, Settings
+from gateway.config.settings import Settings
 from gateway.core.errors import BrokenOff, GatewayError, unsupported
 from gateway.core.events import Delta, Finish, Token
 from gateway.core.request import Json, Request
-from gateway.raw.generator import Model
-from gateway.raw.output.pending import visible_text
-from gateway.telemetry import Report
+from gateway.telemetry.report import Report
 
 DEFAULT_NEW_TOKENS = 100
 
@@ -63,6 +56,19 @@ class Parameters(Body):
     best_of: Positive | None = None
     watermark: bool | None = None
 
+    @property
+    def scores(self) -> bool:
+        """lighteval asks for a prefill on every call, but needs it only when it scores."""
+        return bool(self.decoder_input_details) and self.max_new_tokens == 1
+
+    def refuse_unsupported(self, stream: bool) -> None:
+        if self.best_of not in (None, 1):
+            raise unsupported("best_of", "best_of is not supported. Send several requests.")
+        if self.watermark:
+            raise unsupported("watermark", "Watermarks are not supported.")
+        if self.scores and stream:
+            raise unsupported("decoder_input_details", "A stream cannot score its prompt.")
+
     def sampling(self) -> Json:
         """As on TGI: greedy, unless `do_sample` or a sampler value says otherwise."""
         knobs = (self.temperature, self.top_p, self.typical_p)
@@ -83,23 +89,25 @@ class GenerateBody(Body):
 class TgiWire(Wire):
     names_model = False
 
-    @staticmethod
-    def parse(route: str, payload: Json, settings: Settings) -> Request:
-        body = validate(GenerateBody, payload)
+    def __init__(self, payload: Json, settings: Settings, report: Report) -> None:
+        self._text: list[str] = []
+        self._wants_details = False
+        self._unsent: list[Token] = []
+        self._count = self._index = 0
+        super().__init__(payload, settings, report)
+
+    def read(self, payload: Json, settings: Settings) -> Request:
+        body, route = validate(GenerateBody, payload), self.report.route
         given = body.parameters or Parameters()
+        self._wants_details = bool(given.details)
+        if given.return_full_text:
+            self._text.append(body.inputs)
         stream = route == "/generate_stream" or (route in _ROOT_ROUTES and bool(body.stream))
-        if given.best_of not in (None, 1):
-            raise unsupported("best_of", "best_of is not supported. Send several requests.")
-        if given.watermark:
-            raise unsupported("watermark", "Watermarks are not supported.")
+        given.refuse_unsupported(stream)
         parameters = dict(payload.get("parameters") or {})
         ignored = fields.unknown_fields(body) + fields.unknown_fields(given)
         if body.stream and not stream:  # as on TGI, /generate never streams
             ignored += ("stream",)
-        # lighteval asks for a prefill on every call, but needs it only when it scores.
-        scores = given.decoder_input_details and given.max_new_tokens == 1
-        if scores and stream:
-            raise unsupported("decoder_input_details", "A stream cannot score its prompt.")
         if stream and parameters.pop("decoder_input_details", None):
             ignored += ("decoder_input_details",)
         wanted = parameters.get("decoder_input_details")
@@ -117,17 +125,10 @@ class TgiWire(Wire):
             stops=fields.stops(given.stop, settings, "parameters.stop"),
             format=given.grammar.format(settings, "parameters.grammar") if given.grammar else None,
             logprobs=given.top_n_tokens or 0,
-            prefill="required" if scores else "if_available" if wanted else "no",
+            prefill="required" if given.scores else "if_available" if wanted else "no",
             adapter=given.adapter_id,
             ignored=ignored,
         )
-
-    def __init__(self, request: Request, report: Report) -> None:
-        super().__init__(request, report)
-        self._parameters: Json = request.payload["parameters"]
-        self._text = [request.payload["inputs"]] if self._parameters.get("return_full_text") else []
-        self._unsent: list[Token] = []
-        self._count = self._index = 0
 
     def whole(self, choices: list[Delta]) -> object:
         (choice,) = choices
@@ -135,7 +136,7 @@ class TgiWire(Wire):
         reply: Json = {"generated_text": "".join(self._text) + choice.text}
         if self.request.prefill != "no" and not choice.prefill:
             self.report.ignored += ("decoder_input_details",)
-        if self._parameters.get("details") or self.request.prefill != "no":
+        if self._wants_details or self.request.prefill != "no":
             reply["details"] = self._details(choice.finish) | {
                 "prefill": [
                     {"id": token.id, "text": token.text, "logprob": token.logprob}
@@ -187,42 +188,9 @@ def _tokens(tokens: Sequence[Token]) -> list[Json]:
     return [
         {
             "id": _NO_ID if token.id is None else token.id,
-            "text": visible_text(token),
+            "text": token.visible_text,
             "logprob": token.logprob,
             "special": token.special,
         }
         for token in tokens
     ]
-
-
-async def info(service: Service, exchange: Exchange, key: Key | None) -> None:
-    model = service.model(exchange.model_in_path or service.catalog.first_name, key)
-    await exchange.respond_json(describe(model, service.settings))
-
-
-def describe(model: Model, settings: Settings) -> Json:
-    """The fields of every TGI version at once, since each client reads those of its own day."""
-    profile, options = model.ready(), model.options
-    facts = profile.dialect.facts
-    # Harnesses load a tokenizer by this name.
-    tokenizer = options.tokenizer or ""
-    on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", tokenizer) and not Path(tokenizer).exists()
-    return {
-        "model_id": tokenizer if on_hub else facts.repository or profile.name,
-        "model_sha": facts.revision or profile.fingerprint[:40],
-        "model_dtype": facts.dtype or "unknown",
-        "model_device_type": "unknown",
-        "model_pipeline_tag": "text-generation",
-        "max_concurrent_requests": options.max_in_flight,
-        "max_best_of": 1,
-        "max_stop_sequences": settings.max_stops,
-        "max_input_length": profile.max_input,
-        "max_input_tokens": profile.max_input,
-        "max_total_tokens": profile.context,
-        "max_client_batch_size": settings.max_choices,
-        "validation_workers": settings.workers,
-        "router": "generate-gateway",
-        "version": __version__,
-        "sha": None,
-        "docker_label": None,
-    }

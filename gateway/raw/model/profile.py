@@ -10,14 +10,15 @@ import orjson
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import SetupError
-from gateway.core.request import Chat, Json
-from gateway.upstream.dialects.base import Dialect, Fetch
+from gateway.core.request import Json
 from gateway.raw.model.files import ModelFiles, read_text
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, Guard
-from gateway.raw.model.template import ChatTemplate
+from gateway.raw.model.template import ChatTemplate, TemplateInput
 from gateway.raw.model.tooling import Tooling
 from gateway.raw.model.vocabulary import Vocabulary
 from gateway.raw.output.markers import MARKER_SHAPE, Markers
+from gateway.upstream.attempts import Backends
+from gateway.upstream.dialects.base import Dialect, Fetch
 
 log = logging.getLogger("gateway")
 
@@ -43,6 +44,7 @@ class Tokenizing:
 @dataclass(frozen=True)
 class Profile:
     name: str
+    backends: Backends
     dialect: Dialect
     fingerprint: str  # changes when anything that changes answers does
     context: int | None
@@ -65,10 +67,10 @@ class Profile:
 
 
 async def build_profile(
-    options: ModelOptions, dialect: Dialect, fetch: Fetch, files: ModelFiles, origin: str
+    backends: Backends, dialect: Dialect, fetch: Fetch, files: ModelFiles, origin: str
 ) -> Profile:
     """`origin` says where the files came from, or why there are none."""
-    facts, can = dialect.facts, dialect.can
+    options, facts, can = backends.options, dialect.facts, dialect.can
     reported = {"bos_token": facts.bos, "eos_token": facts.eos}
     named = {name: text for name, text in reported.items() if text} | files.named_tokens
     template, template_source = choose_template(options, files, named, facts.template, origin)
@@ -109,7 +111,8 @@ async def build_profile(
     # These count only where they apply, so that other models' stored answers stay hits.
     identity += ["encoder-decoder"] * encoder_decoder + ["unchecked"] * (not options.nan_check)
     return Profile(
-        name=options.name or facts.model_id,
+        name=backends.model_name,
+        backends=backends,
         dialect=dialect,
         fingerprint=hashlib.sha256(orjson.dumps(identity)).hexdigest(),
         context=context,
@@ -134,7 +137,7 @@ async def build_profile(
 
 async def _written_bos(dialect: Dialect, fetch: Fetch, template: ChatTemplate | None) -> str:
     """Where nothing names the BOS: the template's first token, if the backend adds it too."""
-    prompt = template.attempt(Chat([{"role": "user", "content": "x"}])) if template else ""
+    prompt = template.attempt(TemplateInput([{"role": "user", "content": "x"}])) if template else ""
     if not (opening := re.match(r"<[^<>\s]+>", prompt)):
         return ""
     ids = await dialect.tokenize(fetch, opening[0]) or []

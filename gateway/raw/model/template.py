@@ -11,14 +11,22 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec import Struct, field
 
 from gateway.core.errors import GatewayError, SetupError, invalid
-from gateway.core.request import Chat, Json
+from gateway.core.request import Json
 
 # Appended to a message that is to be continued; the prompt is cut where it appears.
 _OPEN_END = "\ufdd1open\ufdd1"
 # Many templates have a variable of their own by this name. Only some take it from outside.
 _TAKES_THINKING = re.compile(r"(?<![\w.])thinking is (not )?defined")
+
+
+class TemplateInput(Struct, frozen=True):
+    messages: list[Json]  # as templates expect them: text content, and no nulls
+    variables: Json = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 class _GenerationBlocks(Extension):
@@ -69,15 +77,15 @@ class ChatTemplate:
             ) from None
         self._template.globals = dict(self._template.globals)  # a ChainMap halves the speed
         self._wants_parts = False
-        question = Chat([{"role": "user", "content": _OPEN_END}])
+        question = TemplateInput([{"role": "user", "content": _OPEN_END}])
         if _OPEN_END not in self.attempt(question):  # some for images read only a list of parts
             self._wants_parts = True  # tried, and kept if it helps
             self._wants_parts = _OPEN_END in self.attempt(question)
         if self._knows_developer:  # some name the role and still leave its messages out
             probe = [{"role": "developer", "content": _OPEN_END}, {"role": "user", "content": "x"}]
-            self._knows_developer = _OPEN_END in self.attempt(Chat(probe))
+            self._knows_developer = _OPEN_END in self.attempt(TemplateInput(probe))
 
-    def render(self, chat: Chat, tools: Sequence[Json] = ()) -> str:
+    def render(self, chat: TemplateInput, tools: Sequence[Json] = ()) -> str:
         messages = chat.messages
         if not self._knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
@@ -94,7 +102,7 @@ class ChatTemplate:
         # If the template trimmed the space after the mark, it would have trimmed the message too.
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _render(self, messages: list[Json], chat: Chat, tools: Sequence[Json]) -> str:
+    def _render(self, messages: list[Json], chat: TemplateInput, tools: Sequence[Json]) -> str:
         if self._wants_parts:
             messages = [
                 m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages
@@ -119,7 +127,7 @@ class ChatTemplate:
             return variables | {"thinking": level != "none"}
         return variables if any(name in self.source for name in variables) else {}
 
-    def attempt(self, chat: Chat, tools: Sequence[Json] = ()) -> str:
+    def attempt(self, chat: TemplateInput, tools: Sequence[Json] = ()) -> str:
         """For probing: empty if the template refuses."""
         try:
             return self.render(chat, tools)
@@ -132,6 +140,8 @@ class ChatTemplate:
             {"role": role, "content": text}
             for role, text in (("system", "x"), ("user", "x"), ("assistant", _OPEN_END))
         )
-        turn = self.attempt(Chat([user, answer], add_generation_prompt=False))
+        turn = self.attempt(TemplateInput([user, answer], add_generation_prompt=False))
         closing = turn.partition(_OPEN_END)[2]
-        return closing, closing + self.attempt(Chat([system, user])) + self.attempt(Chat([user]))
+        return closing, closing + self.attempt(TemplateInput([system, user])) + self.attempt(
+            TemplateInput([user])
+        )

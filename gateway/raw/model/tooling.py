@@ -11,8 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.core.errors import GatewayError
-from gateway.core.request import Chat, Json
-from gateway.raw.model.template import ChatTemplate
+from gateway.core.request import Json
+from gateway.raw.model.template import ChatTemplate, TemplateInput
 from gateway.raw.parsing import FAMILIES, Family, detect_family
 
 _PLAIN_FAMILY = FAMILIES["hermes"]
@@ -138,7 +138,7 @@ class Tooling:
         native = self._lists_tools or self._habits
         self.call_family = self.family if native else _PLAIN_FAMILY
 
-    def render(self, chat: Chat, tools: Sequence[Json]) -> str:
+    def render(self, chat: TemplateInput, tools: Sequence[Json]) -> str:
         if not tools and self._needs_tools:
             return self._default.render(replace(chat, messages=_history_in_words(chat.messages)))
         messages = (self._habits.fit if self._habits else _history_in_words)(chat.messages)
@@ -155,7 +155,7 @@ class Tooling:
             raise
 
     def _try(self, messages: list[Json], tools: Sequence[Json] = (), opens: bool = True) -> str:
-        return self._template.attempt(Chat(messages, add_generation_prompt=opens), tools)
+        return self._template.attempt(TemplateInput(messages, add_generation_prompt=opens), tools)
 
     def _find_habits(self) -> _Habits | None:
         for text_arguments, null_content, short_ids in product((False, True), repeat=3):

@@ -1,1 +1,1 @@
-"""Raw tokens to a clean, checked answer. No I/O."""
+"""From raw tokens to clean text. No I/O."""

@@ -1,13 +1,16 @@
-"""Turns one choice's raw tokens into its clean text, true finish reason and token count."""
+"""Turns one choice's raw tokens into its clean parts, true finish reason and token count."""
 
 from collections.abc import Sequence
 
 from gateway.core.errors import nan_output
-from gateway.core.events import Cause, Step, Token
-from gateway.raw.output.pending import Ledger
+from gateway.core.events import Cause, Part, Step, Token, join_parts
+from gateway.core.messages import Text
 from gateway.raw.output.markers import Markers
-from gateway.raw.output.scanner import Cut, Ender, Scanner, Spellings, Stripper
+from gateway.raw.output.pending import PendingTokens
+from gateway.raw.output.scanner import Cut, Ender, Scanner, Stripper
 from gateway.raw.output.splitter import Splitter
+from gateway.raw.output.stops import Stops
+from gateway.raw.parsing import Piece
 
 
 class Cleaner:
@@ -26,33 +29,26 @@ class Cleaner:
         splitter: Splitter | None = None,
     ) -> None:
         self.cause: Cause | None = None
+        self.stop: str | None = None  # the caller's stop that ended the answer
         self.count = 0
         self.thought_count = 0
         self.trimmed = False
         self.stripped = False
         self.problem: str | None = None
         self._markers = markers
-        self._stops = stops
+        self._stops = Stops(stops, markers)
+        self._marker_scanners = Ender(self._stops.ends), Stripper(self._stops.stripped)
         self._limit = float("inf") if limit is None else limit
-        self._ledger = Ledger() if keep_tokens else None
+        self._pending = PendingTokens() if keep_tokens else None
         self._splitter = splitter
+        self._parts: list[Part] = []  # of the step that is being read
+        self._texts: list[str] = []  # and the text that follows them
         self._spoke = False
         self._inside_character = False
-        self._held = 0
-        self._parsed = 0  # characters that went into the parser and have not come out
-        # Special tokens that go on as text: the parser's, and any in a stop like "<|turn|>user".
-        self._spelled = markers.parsed
-        ends, stripped = markers.end_spellings, markers.stripped_spellings
-        if early := [stop for stop in stops if stop in markers.stripped or markers.inside(stop)]:
-            in_stops = {marker for stop in early for marker in markers.inside(stop)}
-            ends = Spellings([*markers.ends, *early])
-            stripped = Spellings(markers.stripped | (in_stops - markers.parsed))
-            self._spelled |= in_stops
-        self._marker_scanners = Ender(ends), Stripper(stripped)
-        self._stopper = Ender(Spellings(stops)) if stops else None
-        self._initials = stripped.initials.union(*[stop[0] for stop in stops])
+        self._held = 0  # characters that a scanner or the parser has not decided on
+        self._parsed = 0  # characters that went into the parser and did not come out as text
         self._alert: frozenset[str] | None = None  # text without these needs no scanning
-        self._settle()
+        self._set_alert()
 
     @property
     def empty(self) -> bool:
@@ -63,98 +59,119 @@ class Cleaner:
         unfinished = self._inside_character or self._parsed or (splitter and splitter.reasoned)
         return not (self.cause == "length" and unfinished)
 
-    def feed(self, step: Step) -> str:
-        """Return the text that is now certain. Once `cause` is set, the answer is over."""
-        text = ""
-        specials, ledger = self._markers.specials, self._ledger
+    def feed(self, step: Step) -> Sequence[Part]:
+        """Return the parts that are now certain. Once `cause` is set, the answer is over."""
         for token in step.tokens:
-            if self.count >= self._limit:  # TGI's last 1,024-token round can overshoot
-                text += self._end("length")
-                break
-            if token.logprob is None:
-                raise nan_output()
-            self.count += token.span
-            if ledger is not None:
-                ledger.pending.append(token)
-            piece = token.text
-            if token.special or (token.id in specials and piece in ("", specials[token.id or 0])):
-                text += self._special(token)
-            elif self._alert is None or not self._alert.isdisjoint(piece):
-                text += self._scan(piece, token.span)
-            elif piece:  # most tokens end here
-                text += piece
-                continue
-            self._inside_character = not (piece or token.special)
+            if self.count >= self._limit:  # a backend may overshoot
+                self._end("length")
+            else:
+                self._read(token)
             if self.cause:
                 break
         if step.end and not self.cause:
-            text += self._end(step.end)
-        if text:
-            self._spoke = True
-        return text
+            self._end(step.end)
+        self._close_text()
+        parts, self._parts = self._parts, []
+        return parts if len(parts) < 2 else join_parts(parts)
 
     def take_tokens(self) -> Sequence[Token]:
         """The tokens whose text has all been returned or removed."""
-        if self._ledger is None:
+        if self._pending is None:
             return ()
-        return self._ledger.release(None if self.cause else self._held)
+        return self._pending.release(None if self.cause else self._held)
 
-    def _special(self, token: Token) -> str:
+    def _read(self, token: Token) -> None:
+        if token.logprob is None:
+            raise nan_output()
+        self.count += token.span
+        if self._pending is not None:
+            self._pending.tokens.append(token)
+        piece, specials = token.text, self._markers.specials
+        if token.special or (token.id in specials and piece in ("", specials[token.id or 0])):
+            self._special(token)
+        elif self._alert is None or not self._alert.isdisjoint(piece):
+            self._scan(piece, token.span)
+        else:  # as most tokens do
+            self._texts.append(piece)
+        self._inside_character = not (piece or token.special)
+
+    def _close_text(self) -> None:
+        if text := "".join(self._texts):
+            self._parts.append(Text(text))
+            self._spoke = True
+        self._texts.clear()
+
+    def _special(self, token: Token) -> None:
         if not token.text and token.id is not None:
             token.text = self._markers.specials.get(token.id, "")
         token.special = True
-        verbatim = self._splitter and self._splitter.parser.idle_unless == frozenset()
-        if token.text in self._spelled and not (verbatim and token.text in self._markers.parsed):
+        if self._keeps_as_text(token.text):
             return self._scan(token.text, token.span)
         token.shown, self.stripped = "", True
-        if token.text in self._stops:
-            return self._end("stop")
-        return self._end("eos") if token.text in self._markers.ends else ""
+        if token.text in self._stops.sequences:
+            self.stop = token.text
+            self._end("stop")
+        elif token.text in self._markers.ends:
+            self._end("eos")
+        return None
 
-    def _end(self, cause: Cause) -> str:
+    def _keeps_as_text(self, special: str) -> bool:
+        """A parser that has stopped looking for markers would pass them on as text."""
+        verbatim = self._splitter and self._splitter.parser.idle_unless == frozenset()
+        if verbatim and special in self._markers.parsed:
+            return False
+        return special in self._stops.kept_as_text
+
+    def _end(self, cause: Cause) -> None:
         self.cause = cause
-        return self._scan("", 0) if self._alert is None or self._parsed else ""
+        if self._alert is None or self._parsed:
+            self._scan("", 0)
 
-    def _scan(self, text: str, span: int) -> str:
+    def _scan(self, text: str, span: int) -> None:
         self._held = 0
         for scanner in self._marker_scanners:
             text = self._through(scanner, text)
             text += scanner.flush() if self.cause else ""
             self._held += len(scanner.held)
         if self._splitter:
-            text = self._split(self._splitter, text, span)
-        elif self._stopper:
-            text = self._through(self._stopper, text)
-        if self._stopper:
-            text += self._stopper.flush() if self.cause else ""
-            self._held += len(self._stopper.held)
-        self._settle()
-        return text
+            self._emit(self._splitter, self._parse(self._splitter, text, span))
+        else:
+            self._add_content(text)
+        if matcher := self._stops.matcher:
+            self._texts.append(matcher.flush() if self.cause else "")
+            self._held += len(matcher.held)
+        self._set_alert()
 
-    def _settle(self) -> None:
-        idle = self._splitter.parser.idle_unless if self._splitter else self._initials
-        self._alert = None if self._held or idle is None else idle | self._initials
+    def _set_alert(self) -> None:
+        initials = self._stops.initials
+        idle = self._splitter.parser.idle_unless if self._splitter else initials
+        self._alert = None if self._held or idle is None else idle | initials
+
+    def _add_content(self, text: str) -> None:
+        matcher = self._stops.matcher
+        self._texts.append(self._through(matcher, text) if matcher else text)
 
     def _through(self, scanner: Scanner, text: str) -> str:
-        """What earlier stages hold comes after this text, which places cuts for the ledger."""
+        """What earlier scanners hold comes after this text, which is how cuts find their tokens."""
         cuts: list[Cut] = []
         text = scanner.feed(text, cuts)
-        if scanner.match in self._stops:
-            self.cause, self.trimmed = "stop", True
+        if scanner.match in self._stops.sequences:
+            self.cause, self.stop, self.trimmed = "stop", scanner.match, True
         elif cuts:
             self.cause, self.stripped = "eos" if scanner.match else self.cause, True
-        if self._ledger is not None:
+        if self._pending is not None:
             for after, length in cuts:
-                self._ledger.remove(after + self._held, length)
+                self._pending.remove(after + self._held, length)
             if scanner.match:
-                self._ledger.remove(0, self._held)
+                self._pending.remove(0, self._held)
         return text
 
-    def _split(self, splitter: Splitter, text: str, span: int) -> str:
+    def _parse(self, splitter: Splitter, text: str, span: int) -> list[Piece]:
         parser = splitter.parser
         undecided, was_thinking = parser.held + len(text), parser.thinking
         pieces = parser.feed(text)
-        self.thought_count += span if was_thinking or parser.thinking else 0
+        if was_thinking or parser.thinking:
+            self.thought_count += span
         if parser.problem:  # nothing that follows can mend it
             self.cause = self.cause or "eos"
         if self.cause:
@@ -164,17 +181,23 @@ class Cleaner:
         kept = sum(len(piece) for kind, piece in pieces if kind == "content")
         self._parsed += len(text) - kept
         self._held += held
-        if self._ledger is not None:
+        if self._pending is not None:
             behind = kept if pieces and pieces[-1].kind == "content" else 0
-            self._ledger.remove(self._held + behind, max(0, undecided - held - kept))
-        content = ""
+            self._pending.remove(self._held + behind, max(0, undecided - held - kept))
+        return pieces
+
+    def _emit(self, splitter: Splitter, pieces: list[Piece]) -> None:
+        matcher = self._stops.matcher
         for kind, piece in pieces:
             if kind == "content":
-                content += self._through(self._stopper, piece) if self._stopper else piece
-                if self._stopper and self._stopper.match:
-                    self.problem = None  # in text that the stop has cut off
-                    break
-            elif not splitter.add(kind, piece):
+                self._add_content(piece)
+                if matcher and matcher.match:
+                    self.problem = None  # it lay in text that the stop has cut off
+                    return
+            elif part := splitter.part(kind, piece):
+                self._close_text()
+                if part.text or kind != "reasoning":
+                    self._parts.append(part)
+            else:
                 self.cause, self.problem = "eos", None
-                break
-        return content
+                return

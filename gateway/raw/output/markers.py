@@ -21,6 +21,7 @@ class Markers:
         self.ends = frozenset(ends)  # these end an answer, as a token or spelled out
         self.parsed = frozenset(parsed) - self.ends  # these are the tool and reasoning parser's
         self.stripped = frozenset(stripped) - self.parsed | self.ends  # removed even if spelled out
+        self.parsed_in_order = tuple(sorted(self.parsed))
         self.specials = specials or {}  # these are removed by id; their spellings are real text
         self.special_ids = {spelling: id for id, spelling in self.specials.items()}
         self.end_spellings = Spellings(self.ends)

@@ -3,21 +3,17 @@
 from gateway.core.events import Token
 
 
-def visible_text(token: Token) -> str:
-    return token.text if token.shown is None else token.shown
-
-
-class Ledger:
+class PendingTokens:
     """Tokens whose text may still be cut. Positions count back from the end of the text."""
 
     def __init__(self) -> None:
-        self.pending: list[Token] = []
+        self.tokens: list[Token] = []
 
     def remove(self, after: int, length: int) -> None:
         """Note that `length` characters were cut, with `after` characters behind them."""
         emptied = False
-        for token in reversed(self.pending):
-            text = visible_text(token)
+        for token in reversed(self.tokens):
+            text = token.visible_text
             if not text:
                 if emptied:  # the leading bytes of a character go where the character goes
                     token.shown = ""
@@ -33,13 +29,13 @@ class Ledger:
 
     def release(self, held: int | None) -> list[Token]:
         """The tokens that lie before the last `held` characters; with None, all of them."""
-        keep = len(self.pending)
+        keep = len(self.tokens)
         if held is not None:
             while keep:
-                token = self.pending[keep - 1]
+                token = self.tokens[keep - 1]
                 if held <= 0 and (token.text or token.special):
                     break
-                held -= len(visible_text(token))
+                held -= len(token.visible_text)
                 keep -= 1
-        released, self.pending = self.pending[:keep], self.pending[keep:]
+        released, self.tokens = self.tokens[:keep], self.tokens[keep:]
         return released

@@ -9,7 +9,7 @@ from gateway.core.request import Json
 from gateway.raw.parsing.calls import CallReader, Kind
 from gateway.raw.parsing.families import CHANNEL, END, MESSAGE, START, Family
 from gateway.raw.parsing.prompt import Opening, opening
-from gateway.raw.parsing.source import Reading, Source, Spellings, spellings
+from gateway.raw.parsing.source import MarkerSet, Reading, Source, spellings
 from gateway.raw.parsing.values import Unreadable
 
 Constraint = Literal["json", "text", "call"] | None
@@ -45,7 +45,7 @@ class Parser:
         self._settled = 0  # the offset up to which all is decided
         self._prose_until = 0  # up to this offset, markup was tried and failed
         self._said = ""  # the last characters of the content
-        self._stops: Spellings | None = None  # set while content is passing through
+        self._stops: MarkerSet | None = None  # set while content is passing through
         self._reading = self._turn(opening(family, prompt))
         next(self._reading)
 
@@ -245,5 +245,5 @@ class Parser:
 
 
 @cache
-def _with_newlines(markers: tuple[str, ...]) -> Spellings:
+def _with_newlines(markers: tuple[str, ...]) -> MarkerSet:
     return spellings(*["\n" * count + marker for marker in markers for count in range(5)])

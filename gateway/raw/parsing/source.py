@@ -16,7 +16,7 @@ Sink = Callable[[str], object]
 _BLANK = re.compile(r"[ \t\r\n]*")
 
 
-class Spellings:
+class MarkerSet:
     def __init__(self, spellings: tuple[str, ...]) -> None:
         ordered = sorted(filter(None, spellings), key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
@@ -33,8 +33,8 @@ class Spellings:
 
 
 @lru_cache(maxsize=256)
-def spellings(*texts: str) -> Spellings:
-    return Spellings(texts)
+def spellings(*texts: str) -> MarkerSet:
+    return MarkerSet(texts)
 
 
 class Source:
@@ -107,7 +107,7 @@ class Source:
             self.seek(start)
         return option
 
-    def until(self, stops: Spellings, sink: Sink) -> Reading[str]:
+    def until(self, stops: MarkerSet, sink: Sink) -> Reading[str]:
         """Pass on the text before the first stop. Return that stop, unread, or "" at the end."""
         while True:
             text, start = self._text, self._at

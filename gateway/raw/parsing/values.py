@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from gateway.core.references import follow
 from gateway.raw.parsing.source import Reading, Sink, Source
 
 _SCALAR = re.compile(r"[-+.0-9Eaeflnrstu]*")
@@ -136,11 +137,8 @@ def _branches(schema: Any, root: Any) -> list[dict[str, Any]]:
             found[id(branch)] = branch
             for keyword in ("anyOf", "oneOf", "allOf"):
                 pending += _list(branch.get(keyword))
-            if str(branch.get("$ref")).startswith("#"):
-                target = root
-                for step in branch["$ref"].split("/")[1:]:
-                    target = target.get(step) if isinstance(target, dict) else None
-                pending.append(target)
+            if isinstance(ref := branch.get("$ref"), str):
+                pending.append(follow(root, ref))
     return list(found.values())
 
 

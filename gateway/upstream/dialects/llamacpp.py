@@ -16,6 +16,7 @@ from gateway.core.errors import (
 )
 from gateway.core.events import Cause, Step, Token
 from gateway.core.request import BackendCall, Format, Json
+from gateway.grammar import fields
 from gateway.upstream.dialects.base import (
     Capabilities,
     Decoder,
@@ -28,7 +29,6 @@ from gateway.upstream.dialects.base import (
     logprob,
     status_error,
 )
-from gateway.grammar import fields
 
 _CAUSES: dict[str, Cause] = {"eos": "eos", "word": "stop", "limit": "length"}
 _RANDOM_SEED = 2**32 - 1

@@ -17,6 +17,7 @@ from gateway.core.errors import (
 )
 from gateway.core.events import Cause, Step, Token
 from gateway.core.request import BackendCall, Format, Json
+from gateway.grammar import fields
 from gateway.upstream.dialects.alignment import align
 from gateway.upstream.dialects.base import (
     Capabilities,
@@ -32,7 +33,6 @@ from gateway.upstream.dialects.base import (
     refusal,
     status_error,
 )
-from gateway.grammar import fields
 
 # The server's own default depends on its memory, and no route tells it. This is the lowest.
 DEFAULT_CONTEXT = 4096

@@ -16,6 +16,7 @@ from gateway.core.errors import (
 )
 from gateway.core.events import LOGPROB_FLOOR, Cause, Step, Token
 from gateway.core.request import BackendCall, Format, Json
+from gateway.grammar import fields
 from gateway.upstream.dialects.alignment import Aligner, align
 from gateway.upstream.dialects.base import (
     Capabilities,
@@ -31,7 +32,6 @@ from gateway.upstream.dialects.base import (
     parse_version,
     status_error,
 )
-from gateway.grammar import fields
 
 _OVER_INPUT = re.compile(
     r"\((\d+) tokens\) (?:exceeds the maximum allowed|is longer than the model's context) "

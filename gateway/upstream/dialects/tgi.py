@@ -12,6 +12,7 @@ from msgspec import Struct
 from gateway.core.errors import GatewayError, backend_error, prompt_too_long, unsupported
 from gateway.core.events import LOGPROB_FLOOR, MOST, Cause, Natural, Step, Token
 from gateway.core.request import BackendCall, Format, Json, Spelling
+from gateway.grammar import fields
 from gateway.upstream.dialects.base import (
     Capabilities,
     Decoder,
@@ -24,7 +25,6 @@ from gateway.upstream.dialects.base import (
     status_error,
 )
 from gateway.upstream.dialects.framing import parse_json
-from gateway.grammar import fields
 
 # From 3.1.1 TGI cuts a longer call into rounds of this size, and resubmits the text. It loses a
 # round that ends inside a character, and restarts the grammar. 3.0 does the same without a limit,

@@ -15,6 +15,7 @@ from gateway.core.errors import (
 )
 from gateway.core.events import LOGPROB_FLOOR, Cause, Step, Token
 from gateway.core.request import BackendCall, Format, Json
+from gateway.grammar import fields
 from gateway.upstream.dialects.alignment import BROKEN, Aligner
 from gateway.upstream.dialects.base import (
     Capabilities,
@@ -31,7 +32,6 @@ from gateway.upstream.dialects.base import (
     parse_version,
     status_error,
 )
-from gateway.grammar import fields
 
 _OVER_CONTEXT = re.compile(r"maximum context length is (\d+) tokens.*?(\d+) input tokens", re.S)
 _FILLS_CONTEXT = re.compile(r"prompt \(length (\d+)\).*?maximum model length of (\d+)")

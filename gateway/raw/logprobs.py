@@ -1,13 +1,13 @@
-"""Prompt logprobs. Harnesses slice them by position, so they are exact or refused."""
+"""Logprobs. Harnesses slice those of a prompt by position, so they are exact or refused."""
 
 import codecs
 from collections.abc import Sequence
 
 from gateway.core.errors import GatewayError, nan_output, unsupported
-from gateway.core.events import Token
+from gateway.core.events import LOGPROB_FLOOR, Token
 from gateway.core.request import BackendCall, RawPrompt
 from gateway.raw.model.vocabulary import Vocabulary
-from gateway.pipeline.job import Job
+from gateway.raw.prepared import Prepared
 
 _NO_PREFILL = (
     "The backend returned no prompt logprobs. Start TGI with --enable-prefill-logprobs, or "
@@ -24,10 +24,12 @@ _OTHER_TOKENS = (
 )
 
 
-def scored_prompt(job: Job, call: BackendCall, index: int, prefill: Sequence[Token]) -> Sequence[Token]:
-    request, tokenizing = job.request, job.profile.tokenizing
-    source = job.prompts[index // request.n]
-    if problem := _problem(job, call, source, prefill):
+def scored_prompt(
+    prepared: Prepared, call: BackendCall, index: int, prefill: Sequence[Token]
+) -> Sequence[Token]:
+    request, tokenizing = prepared.request, prepared.profile.tokenizing
+    source = prepared.prompts[index // request.n]
+    if problem := _problem(prepared, call, source, prefill):
         if request.prefill == "required":
             raise problem
         return ()
@@ -43,17 +45,17 @@ def scored_prompt(job: Job, call: BackendCall, index: int, prefill: Sequence[Tok
 
 
 def _problem(
-    job: Job, call: BackendCall, source: RawPrompt, prefill: Sequence[Token]
+    prepared: Prepared, call: BackendCall, source: RawPrompt, prefill: Sequence[Token]
 ) -> GatewayError | None:
-    request = job.request
+    request = prepared.request
     param = "echo" if request.echo else "decoder_input_details"
     if not prefill:
         return unsupported(param, _NO_PREFILL)
     if any(token.logprob is None for token in prefill[1:]):
         return nan_output()
-    if request.echo and not job.profile.tokenizing.vocabulary:
+    if request.echo and not prepared.profile.tokenizing.vocabulary:
         return unsupported(param, _NO_TOKENIZER)
-    if not _same_tokens(job, call, source, [token.id for token in prefill]):
+    if not _same_tokens(prepared, call, source, [token.id for token in prefill]):
         return unsupported(param, _OTHER_TOKENS)
     # With no alternatives, every continuation would look greedy.
     if request.echo and request.logprobs and not all(token.top for token in prefill[1:]):
@@ -61,11 +63,15 @@ def _problem(
     return None
 
 
-def _same_tokens(job: Job, call: BackendCall, source: RawPrompt, ids: list[int | None]) -> bool:
-    tokenizing = job.profile.tokenizing
+def _same_tokens(
+    prepared: Prepared, call: BackendCall, source: RawPrompt, ids: list[int | None]
+) -> bool:
+    tokenizing = prepared.profile.tokenizing
     if sent := (call.prompt.ids if isinstance(source, str) else source):
         return ids == sent
-    if job.request.echo and tokenizing.vocabulary:  # an appended end token would shift the slices
+    if (
+        prepared.request.echo and tokenizing.vocabulary
+    ):  # an appended end token would shift the slices
         return ids[tokenizing.backend_adds_bos :] == tokenizing.vocabulary.encode(call.prompt.text)
     return call.prompt.tokens in (None, len(ids))
 
@@ -76,11 +82,33 @@ def _spell(tokens: Sequence[Token], vocabulary: Vocabulary) -> None:
     for token in tokens:
         if token.id is not None:
             token.text = decoder.decode(vocabulary.bytes_of(token.id) or b"", token is tokens[-1])
-        spell_alternatives(token, vocabulary)
+        _spell_alternatives(token, vocabulary)
 
 
-def spell_alternatives(token: Token, vocabulary: Vocabulary) -> None:
+def _spell_alternatives(token: Token, vocabulary: Vocabulary) -> None:
     """Gives back the leading space that SentencePiece drops from an id that is decoded alone."""
     for one in token.top:
         if one.id is not None and vocabulary.bytes_of(one.id) == b" " + one.text.encode():
             one.text = " " + one.text
+
+
+def describe(tokens: Sequence[Token], alternatives: int, vocabulary: Vocabulary | None) -> None:
+    """Give parts of a character their true bytes, and no token more alternatives than asked."""
+    for token in tokens:
+        token.top = token.top[:alternatives]
+        if vocabulary:
+            _spell_alternatives(token, vocabulary)
+        for one in (token, *token.top):
+            if one.logprob is None:  # beside a finite logprob, a null is minus infinity
+                one.logprob = LOGPROB_FLOOR
+            if vocabulary:
+                _add_id_and_bytes(one, vocabulary)
+
+
+def _add_id_and_bytes(token: Token, vocabulary: Vocabulary) -> None:
+    if token.id is None and len(ids := vocabulary.encode(token.text)) == 1:
+        token.id = ids[0]
+    whole = token.text.isascii() and token.text
+    if token.id is not None and token.utf8 is None and not whole:
+        spelled = vocabulary.bytes_of(token.id)
+        token.utf8 = None if spelled is None else list(spelled)

@@ -1,0 +1,1 @@
+"""One HTTP request over plain ASGI, whatever its wire format."""

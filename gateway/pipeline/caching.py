@@ -1,0 +1,109 @@
+"""The stage that answers from the cache, or from an identical request that is in flight."""
+
+import asyncio
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from gateway.cache.entry import dump_entry, load_entry
+from gateway.cache.stores import Store
+from gateway.core.errors import BrokenOff, GatewayError
+from gateway.core.events import Delta, Deltas
+from gateway.core.garbage import drop_frames
+from gateway.pipeline.flight import Flight
+from gateway.pipeline.job import Plan, Stage
+from gateway.telemetry.metrics import Metrics
+
+
+class Cache:
+    def __init__(self, next_stage: Stage[Plan], store: Store, metrics: Metrics) -> None:
+        self._next = next_stage
+        self._store = store
+        self._metrics = metrics
+        self._flights: dict[str, Flight] = {}
+        self._pumps: set[asyncio.Task[None]] = set()
+
+    def __call__(self, plan: Plan) -> Deltas:
+        if plan.cache_key is None:
+            plan.job.report.cache = "bypass"
+            return self._next(plan)
+        return self._answer(plan, plan.cache_key)
+
+    async def _answer(self, plan: Plan, key: str) -> Deltas:
+        job = plan.job
+        reuses = job.caller.cache == "use"
+        if reuses and not self._joinable(key, job.request.stream):
+            stored = await self._store.get(key)
+            if stored and (choices := load_entry(stored, job.request.choices)):
+                job.report.cache = "hit"
+                for choice in choices:
+                    yield choice
+                return
+        # A flight may have started while the store was read.
+        flight = self._joinable(key, job.request.stream) if reuses else None
+        deltas = self._join(flight, plan, key) if flight else self._launch(plan, key).read()
+        try:
+            async for delta in deltas:
+                yield delta
+        finally:
+            await deltas.aclose()
+
+    def _joinable(self, key: str, streamed_only: bool) -> Flight | None:
+        """A stream does not join an unstreamed request, whose text all comes at the end."""
+        flight = self._flights.get(key)
+        return flight if flight and flight.open and (flight.streamed or not streamed_only) else None
+
+    def _join(self, flight: Flight, plan: Plan, key: str) -> Deltas:
+        request, report = plan.job.request, plan.job.report
+        report.cache, report.meter = "shared", flight.meter
+        if flight.streamed and (request.format or request.tools) and not request.stream:
+            return self._follow_stream(flight, plan, key)
+        return flight.read()
+
+    def _launch(self, plan: Plan, key: str) -> Flight:
+        job = plan.job
+        job.report.cache, job.report.meter = "miss", plan.meter
+        max_bytes, ttl = job.settings.cache_entry_bytes, job.model.options.cache_ttl
+        flight = self._flights[key] = Flight(job.request.stream, max_bytes, plan.meter)
+
+        async def store(choices: list[Delta]) -> None:
+            entry = dump_entry(choices)
+            if len(entry) <= max_bytes:
+                await self._store.set(key, entry, ttl)
+
+        def landed(pump: asyncio.Task[None]) -> None:
+            self._pumps.discard(pump)
+            if self._flights.get(key) is flight:
+                del self._flights[key]
+
+        pump = flight.start(self._next(plan), store)
+        self._pumps.add(pump)
+        pump.add_done_callback(landed)
+        return flight
+
+    async def _follow_stream(self, flight: Flight, plan: Plan, key: str) -> Deltas:
+        """A stream cannot take back a broken format, but this caller has seen nothing yet."""
+        try:
+            answer = await _read_all(flight)
+        except GatewayError as error:
+            resample = error.code == "format_violation" and not plan.generation.sampling.greedy
+            if not (resample or isinstance(error, BrokenOff)):
+                raise
+            drop_frames(error)
+            answer = await _read_all(self._second_flight(plan, key, resample))
+        for delta in answer:
+            yield delta
+
+    def _second_flight(self, plan: Plan, key: str, resample: bool) -> Flight:
+        if resample:
+            self._metrics.repairs(plan.job.model.name, "format_retried").inc()
+        flight = self._joinable(key, streamed_only=False)
+        if flight and not flight.streamed:  # another follower was first
+            plan.job.report.meter = flight.meter
+            return flight
+        return self._launch(replace(plan, first_attempt=int(resample)), key)
+
+
+async def _read_all(flight: Flight) -> list[Delta]:
+    async with aclosing(flight.read()) as deltas:
+        return [delta async for delta in deltas]

@@ -1,0 +1,43 @@
+"""The stage that has a job's generator accept it, and works out its cache key."""
+
+import asyncio
+from contextlib import aclosing
+
+from gateway.cache.key import cache_key
+from gateway.core.events import Deltas
+from gateway.core.generator import Generation
+from gateway.core.usage import UsageMeter
+from gateway.pipeline.job import Job, Plan, Stage
+
+
+class Prepare:
+    def __init__(self, next_stage: Stage[Plan]) -> None:
+        self._next = next_stage
+
+    def __call__(self, job: Job) -> Deltas:
+        job.report.model = job.model.name
+        return self._in_a_thread(job) if job.caller.large_body else self._next(_plan(job))
+
+    async def _in_a_thread(self, job: Job) -> Deltas:
+        async with aclosing(self._next(await asyncio.to_thread(_plan, job))) as deltas:
+            async for delta in deltas:
+                yield delta
+
+
+def _plan(job: Job) -> Plan:
+    caller, report = job.caller, job.report
+    meter = report.meter = UsageMeter(job.request.n)
+    generation = job.model.generator.prepare(job.request, caller, meter)
+    report.ignored, report.sampling = generation.ignored, generation.sampling
+    if caller.trace is not None:
+        caller.trace.cache_key = None if report.fell_back else _key(job, generation)
+    return Plan(job, generation, meter, None if caller.cache == "bypass" else _key(job, generation))
+
+
+def _key(job: Job, generation: Generation) -> str | None:
+    """None if the model's policy keeps the answer out of the cache."""
+    policy, sampling = job.model.options.cache, generation.sampling
+    repeatable = sampling.greedy or sampling.seed is not None
+    if policy == "off" or (policy != "all" and not repeatable):
+        return None
+    return cache_key(job.request, generation.prompts, generation.fingerprint, job.caller.name)

@@ -1,0 +1,49 @@
+"""One request on a raw backend: the `Generation` that the pipeline is given."""
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gateway.core.events import Deltas
+from gateway.core.generator import Attempt
+from gateway.core.request import BackendCall, Format, Json, RawPrompt
+from gateway.core.usage import UsageMeter
+from gateway.raw.calls import first_calls
+from gateway.raw.choice import write_choice
+from gateway.raw.prepared import Prepared
+
+
+class RawGeneration:
+    def __init__(self, prepared: Prepared, meter: UsageMeter) -> None:
+        self.sampling = prepared.sampling
+        self.ignored = prepared.ignored
+        self.prompts: Sequence[RawPrompt] = prepared.prompts
+        self.fingerprint = prepared.profile.fingerprint
+        if self.sampling.ignore_eos or self.sampling.min_tokens:
+            self.fingerprint += "+length"  # other entries have these fields too, to no effect
+        self._prepared = prepared
+        self._meter = meter
+        self._calls: list[BackendCall] = []  # one for each prompt
+        self._grammar: Format | None = None
+        self._constraint: Json | None = None
+
+    async def start(self, grammar: Format | None) -> None:
+        if grammar is not None:
+            dialect = self._prepared.profile.dialect
+            self._grammar = grammar
+            self._constraint = await asyncio.to_thread(dialect.constraint, grammar)
+        self._calls = await first_calls(self._prepared)
+
+    def write(self, attempt: Attempt) -> Deltas:
+        prepared = self._prepared
+        prompt_number, choice_number = divmod(attempt.index, prepared.request.n)
+        call = self._calls[prompt_number]
+        if choice_number or attempt.number:
+            call = replace(call, sampling=self.sampling.branch(choice_number, attempt.number))
+        if self._constraint and attempt.constrained:
+            facts = prepared.profile.dialect.facts
+            call = replace(
+                call, constraint=self._constraint, format=self._grammar, written_for=facts
+            )
+        return write_choice(prepared, call, attempt, self._meter.running(attempt.index))

@@ -1,0 +1,171 @@
+"""A request bound to a model: what is forwarded, what is named as ignored, and what is refused."""
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from gateway.core.caller import Caller
+from gateway.core.errors import invalid, unsupported
+from gateway.core.messages import Message, Text
+from gateway.core.request import GREEDY_BELOW, Chat, RawPrompt, Request, Sampling
+from gateway.core.trace import Trace
+from gateway.raw.model.guard import unmark
+from gateway.raw.model.profile import Profile
+from gateway.raw.prompt import render
+from gateway.upstream.dialects.base import Capabilities
+from gateway.upstream.replica import Replica
+
+_NEUTRAL = asdict(Sampling())
+_AFFINITY_CHARACTERS = 1024
+
+
+class Prepared(Struct):
+    request: Request
+    caller: Caller
+    profile: Profile
+    prompts: tuple[RawPrompt, ...]  # rendered, if the request is a chat
+    sampling: Sampling
+    ignored: tuple[str, ...]
+    broke_off: tuple[Replica, ...] = ()  # an answer that starts again avoids these
+
+    def affinity(self, index: int) -> bytes:
+        """The same for every turn of a conversation, and different between conversations."""
+        if len(self.profile.backends.pool.replicas) < 2:
+            return b""
+        if not isinstance(self.request.input, Chat):
+            return str(self.prompts[index // self.request.n][:_AFFINITY_CHARACTERS]).encode()
+        opening = []
+        for message in self.request.input.messages:
+            opening.append(message.text)
+            if message.role == "user":
+                break
+        return "\0".join(opening).encode()
+
+
+def prepare(request: Request, caller: Caller, profile: Profile) -> Prepared:
+    can = profile.dialect.can
+    _refuse_unsupported(request, can, profile.dialect.name)
+    ignored = [*request.ignored]
+    sampling = _sampling(request, profile, ignored)
+    if request.prefill == "if_available" and not can.prompt_logprobs:
+        request = replace(request, prefill="no")
+    if request.may_template and profile.backends.options.template_inputs:
+        request = _as_user_turn(request)
+    if isinstance(request.input, Chat):
+        prompts: tuple[RawPrompt, ...] = (_rendered(request, request.input, profile, ignored),)
+    else:
+        prompts = request.input
+    prepared = Prepared(request, caller, profile, prompts, sampling, tuple(ignored))
+    if caller.trace is not None:
+        _record(prepared, caller.trace)
+    return prepared
+
+
+def _sampling(request: Request, profile: Profile, ignored: list[str]) -> Sampling:
+    """The values that the engine honours. The names of the others are added to `ignored`."""
+    hints, values = profile.dialect.can.hints, {}
+    if request.format or (request.tools and request.tools.required):
+        hints -= {"ignore_eos", "min_tokens"}  # a finished grammar allows only the end token
+    for name, value in (profile.defaults | request.sampling).items():
+        if name in hints or name in ("temperature", "logit_bias"):
+            values[name] = value
+        elif name != "max_tokens" and value != _NEUTRAL[name]:
+            ignored.append(name)
+    sampling, vocabulary = Sampling(**values), profile.tokenizing.vocabulary
+    if sampling.logit_bias and vocabulary and max(sampling.logit_bias) >= vocabulary.size:
+        raise invalid("logit_bias", f"Token ids must be below {vocabulary.size}.")
+    return sampling
+
+
+def _as_user_turn(request: Request) -> Request:
+    if request.truncate:  # it would cut the template's opening off
+        raise unsupported("truncate", "truncate cannot be used with template_inputs.")
+    assert isinstance(request.input, tuple)
+    return replace(request, input=Chat([Message("user", [Text(str(request.input[0]))])]))
+
+
+def _rendered(request: Request, chat: Chat, profile: Profile, ignored: list[str]) -> str:
+    if request.reasoning_effort:
+        variables = profile.template.effort(request.reasoning_effort) if profile.template else {}
+        if not variables:
+            ignored.append("reasoning_effort")
+        chat = replace(chat, variables=variables | chat.variables)
+    if profile.dialect.facts.dropped:
+        _refuse_unreadable(request, profile)
+    return render(profile, chat, request.tools)
+
+
+def _record(prepared: Prepared, trace: Trace) -> None:
+    chat, profile = prepared.request.input, prepared.profile
+    trace.prompts = list(prepared.prompts)
+    if 0 < prepared.sampling.temperature < GREEDY_BELOW:
+        trace.notes.append(f"Decoded greedily, because the temperature is below {GREEDY_BELOW}.")
+    if not isinstance(chat, Chat):
+        return
+    if profile.sends_ids:
+        trace.prompts = [unmark(str(prepared.prompts[0]))]
+    if any(_spells_a_special_token(message, profile) for message in chat.messages):
+        trace.notes.append(
+            "A message spells a special token. The model gets that spelling as plain text."
+        )
+
+
+def _spells_a_special_token(message: Message, profile: Profile) -> bool:
+    guard = profile.assistant_guard if message.role == "assistant" else profile.guard
+    return bool(guard.protect(message.text) != message.text)
+
+
+def _refuse_unsupported(request: Request, can: Capabilities, engine: str) -> None:
+    """These would make the answer wrong if they were left out."""
+    backend = f"This {engine} backend"
+    if request.sampling.get("logit_bias") and not can.logit_bias:
+        raise unsupported("logit_bias", f"{backend} cannot bias tokens. Leave out logit_bias.")
+    if request.adapter and not can.adapters:
+        raise unsupported("adapter_id", f"{backend} cannot choose an adapter per request.")
+    if format := request.format:
+        kind, able = ("JSON", can.json_schema) if format.regex is None else ("a regex", can.regex)
+        if not able:
+            raise unsupported(
+                format.param,
+                f"{backend} cannot enforce {kind}. Leave out {format.param}, or use a newer or "
+                "another backend.",
+            )
+    if request.tools and request.tools.required and not can.json_schema:
+        raise unsupported("tool_choice", f'{backend} cannot force a call. Use "auto".')
+    if request.prefill == "required" and not can.prompt_logprobs:
+        raise unsupported(
+            "echo" if request.echo else "decoder_input_details",
+            f"{backend} cannot score a prompt. Serve the model with vLLM, SGLang or TGI for that.",
+        )
+    if request.logprobs and not can.top_logprobs:
+        raise unsupported("top_logprobs", f"{backend} gives no alternative tokens. Ask for 0.")
+    if request.logprobs and request.echo and not can.prompt_top_logprobs:
+        # A list with only the given token would make every continuation look greedy.
+        raise unsupported(
+            "logprobs",
+            f"{backend} gives no alternatives for prompt tokens. Send logprobs: 0 with echo, or "
+            "serve the model with vLLM or SGLang.",
+        )
+
+
+def _refuse_unreadable(request: Request, profile: Profile) -> None:
+    """Where the engine drops the markers of calls or thoughts, they would arrive as content."""
+    tools, tooling, template = request.tools, profile.tooling, profile.template
+    if not (tooling and template) or (tools and tools.required):
+        return
+    dropped = profile.dialect.facts.dropped
+    backend = f"This {profile.dialect.name} backend drops the model's marker"
+    thoughts = {marker for pair in tooling.family.thoughts for marker in pair}
+    lost = dropped & (tooling.call_family.markers - thoughts - tooling.call_family.ends)
+    if tools and tools.allowed and lost:
+        raise unsupported(
+            "tools",
+            f"{backend} {min(lost)}, so its calls cannot be read. Force a call with tool_choice, "
+            "or serve the model with llama.cpp.",
+        )
+    lost = frozenset(marker for marker in dropped & thoughts if marker in template.source)
+    if lost and not request.format:
+        raise unsupported(
+            "messages",
+            f"{backend} {min(lost)}, so its thoughts cannot be told from its answer. Serve the "
+            "model with llama.cpp.",
+        )

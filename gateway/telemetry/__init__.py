@@ -1,0 +1,1 @@
+"""What the gateway says of its work: metrics and log lines."""

@@ -1,0 +1,122 @@
+"""One gateway's Prometheus metrics."""
+
+import os
+from collections.abc import Iterable
+from functools import cache, cached_property
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    GCCollector,
+    Histogram,
+    Metric,
+    PlatformCollector,
+    ProcessCollector,
+    generate_latest,
+    multiprocess,
+)
+
+from gateway.core.errors import STATUS
+from gateway.telemetry.report import Report
+
+_SECONDS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_WITHDRAWN = -1  # workers share their series through files, from which none can be removed
+
+
+class Metrics:
+    """Label values come from the route table and the settings, never from a request.
+
+    Looking labels up costs more than an update, so each combination is looked up once.
+    """
+
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry(auto_describe=True)
+        for collector in (GCCollector, PlatformCollector, ProcessCollector):
+            collector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, registry=registry)
+
+        def seconds(name: str, meaning: str, *labels: str) -> Histogram:
+            return Histogram(name, meaning, labels, buckets=_SECONDS, registry=registry)
+
+        def total(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(name, meaning, labels, registry=registry, multiprocess_mode="livesum")
+
+        requests = counter("gateway_requests", "Requests answered.", "route", "model", "status")
+        errors = counter("gateway_errors", "Errors, those inside streams too.", "model", "code")
+        duration = seconds("gateway_request_duration_seconds", "Whole requests.", "route", "model")
+        first_token = seconds("gateway_time_to_first_token_seconds", "Streamed requests.", "model")
+        tokens = counter("gateway_tokens", "Tokens served, cached ones too.", "model", "kind")
+        results = counter("gateway_cache", "Cache results.", "model", "result")
+        repairs = counter("gateway_repairs", "Answers that needed a repair.", "model", "kind")
+        retries = counter("gateway_retries", "Backend failures worked around.", "model", "kind")
+        self.in_flight = total("gateway_requests_in_flight", "Open requests.")
+        queued = total("gateway_requests_queued", "Waiting for admission.", "model")
+        self._replicas = Gauge(
+            "gateway_replicas",
+            "Replicas by health.",
+            ["model", "state"],
+            registry=registry,
+            multiprocess_mode="livemax",
+        )
+        self._requests, self._errors = cache(requests.labels), cache(errors.labels)
+        self._duration, self._first_token = cache(duration.labels), cache(first_token.labels)
+        self._tokens, self._cache = cache(tokens.labels), cache(results.labels)
+        self.repairs, self.retries = cache(repairs.labels), cache(retries.labels)
+        self.queued = cache(queued.labels)
+
+    @cached_property
+    def redis_up(self) -> Gauge:
+        """Made on first use, so that a gateway without Redis does not report it as down."""
+        name, meaning = "gateway_redis_up", "1 while Redis answers."
+        return Gauge(name, meaning, registry=self._registry, multiprocess_mode="livemin")
+
+    def announce_model(self, model: str) -> None:
+        """Start its series at zero, so that `rate` and `increase` see the first event."""
+        for code, status in STATUS.items():
+            if status == 422 or status >= 500:
+                self._errors(model, code)
+        for result in ("hit", "shared", "miss", "bypass"):
+            self._cache(model, result)
+        for kind in ("stop_trimmed", "special_token_stripped", "format_retried"):
+            self.repairs(model, kind)
+        for kind in ("retry", "failover", "fallback"):
+            self.retries(model, kind)
+        self.queued(model)
+
+    def count_replicas(self, model: str, healthy: int, unhealthy: int) -> None:
+        self._replicas.labels(model, "healthy").set(healthy)
+        self._replicas.labels(model, "unhealthy").set(unhealthy)
+
+    def withdraw_replicas(self, model: str) -> None:
+        """A name that is no longer served must not look like a model without replicas."""
+        self.count_replicas(model, _WITHDRAWN, _WITHDRAWN)
+
+    def count_request(self, report: Report, seconds: float) -> None:
+        model, usage = report.model, report.usage
+        self._requests(report.route, model, report.status).inc()
+        self._duration(report.route, model).observe(seconds)
+        if report.error:
+            self._errors(model, report.error).inc()
+        if report.cache:
+            self._cache(model, report.cache).inc()
+        if report.first_token is not None:
+            self._first_token(model).observe(report.first_token - report.started)
+        if usage.prompt_tokens or usage.completion_tokens:
+            self._tokens(model, "prompt").inc(usage.prompt_tokens)
+            self._tokens(model, "completion").inc(usage.completion_tokens)
+
+    def collect(self) -> Iterable[Metric]:
+        """Every worker's series, without the withdrawn ones."""
+        registry = self._registry
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        for metric in registry.collect():
+            metric.samples = [one for one in metric.samples if one.value != _WITHDRAWN]
+            yield metric
+
+    def scrape(self) -> bytes:
+        return generate_latest(self)
