@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from gateway.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
 __all__ = ["create_app"]
-__version__ = "0.1.0"
 
 
 def create_app(config: str | PathLike[str] | Mapping[str, Any]) -> "ASGIApp":

@@ -7,11 +7,12 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from gateway import __version__, server
+from gateway import server
 from gateway.app import Gateway
 from gateway.config.settings import Settings
 from gateway.config.sources import FILE_ONLY, LISTS, flag_name, load_settings, variable_name
 from gateway.core.errors import SetupError
+from gateway.core.version import __version__
 from gateway.diagnosis import doctor as doctoring
 from gateway.diagnosis import explain as explaining
 from gateway.diagnosis.session import WIRES

@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from gateway import __version__
 from gateway.core.errors import STATUS, GatewayError, SetupError
 from gateway.core.events import Steps
 from gateway.core.request import BackendCall, Json
+from gateway.core.version import __version__
 from gateway.telemetry.report import Report
 from gateway.upstream.replica import Replica
 from gateway.upstream.sending import CallStage, Dispatch

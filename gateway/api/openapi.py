@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from pydantic.json_schema import models_json_schema
 
-from gateway import __version__
 from gateway.api.http.route import Route
 from gateway.api.tgi import generate as tgi
 from gateway.core.errors import STATUS
 from gateway.core.request import Json
+from gateway.core.version import __version__
 
 _REFERENCE = "#/components/schemas/{model}"
 _DESCRIPTION = (

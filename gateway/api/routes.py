@@ -15,6 +15,7 @@ from gateway.api.openai.responses_request import ResponsesBody
 from gateway.api.playground import handlers as playground
 from gateway.api.service import Service
 from gateway.api.tgi import generate as tgi
+from gateway.api.tgi.info import info
 from gateway.config.settings import Key, Settings
 
 

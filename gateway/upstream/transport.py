@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 import httptools
 import httpx
 
-from gateway import __version__
 from gateway.core.errors import BackendFault, Unreachable, backend_error
 from gateway.core.garbage import detached
+from gateway.core.version import __version__
 from gateway.upstream.compression import Inflater, inflater_for
 
 MAX_REPLY_BYTES = 256 * 1024 * 1024

@@ -48,7 +48,9 @@ def wait_for_callers(served, count):
 
 def test_fifty_callers_make_one_call(served, text, gate, pool):
     served.backend.play("Hello", gate, " world")
-    pending = [pool.submit(served.chat, text, stream=index % 2 == 0) for index in range(50)]
+    pending = [pool.submit(served.chat, text, stream=True)]
+    gate.wait_until_reached()
+    pending += [pool.submit(served.chat, text, stream=index % 2 == 0) for index in range(49)]
     wait_for_callers(served, 50)
     gate.open()
     answers = [future.result() for future in pending]
@@ -56,6 +58,19 @@ def test_fifty_callers_make_one_call(served, text, gate, pool):
     assert sorted(answer.cache for answer in answers) == ["hit"] * 49 + ["miss"]
     assert len({answer.records[0]["id"] for answer in answers}) == 50
     assert len(served.backend.calls) == 1
+
+
+def test_a_stream_does_not_wait_for_an_identical_unstreamed_request(served, text, gate, pool):
+    served.backend.play("Hello", gate, " world")
+    whole = pool.submit(served.chat, text)
+    gate.wait_until_reached()
+    with served.open_stream(text) as first, served.open_stream(text) as second:
+        first.read_text("Hello")
+        second.read_text("Hello")
+        gate.open()
+        assert first.finish().text == second.finish().text == "Hello world"
+    assert whole.result().text == "Hello world"
+    assert [call.stream for call in served.backend.calls] == [False, True]
 
 
 def test_a_latecomer_reads_from_the_start_and_outlives_the_first(served, text, gate):

@@ -14,13 +14,20 @@ import gc, signal, sys
 def report(*_):
     gc.collect()
     names = {type(one).__name__ for one in gc.garbage}
-    parts = names & {"Exchange", "Flight", "Job", "_HeadJoiner"}
+    parts = names & {"Exchange", "Flight", "Job", "Request", "Prepared", "_HeadJoiner"}
     print("In cycles:", sorted(parts), file=sys.stderr)
 
 gc.set_debug(gc.DEBUG_SAVEALL)
 signal.signal(signal.SIGUSR2, report)
 """
 SCRIPTS = [["fine"], [], [Token("a", NAN)], [Fault.ERROR], ["The", " cat", Fault.RESET]]
+MISTAKES = [
+    {"temperature": "hot"},
+    {"max_tokens": 10**6},
+    {"messages": [{"role": "user", "content": "x" * 100_000}]},  # refused in a thread
+    {"response_format": {"type": "regex", "value": "("}},
+    {"tools": [{"function": {"name": "a b"}}]},
+]
 
 
 def test_no_request_ends_in_a_cycle(tmp_path, stream):
@@ -33,7 +40,12 @@ def test_no_request_ends_in_a_cycle(tmp_path, stream):
         with served.unread_chat(stream=stream):
             gate.wait_until_reached()
         served.backend.calls[-1].wait_for_hang_up()
-        assert served.chat(temperature="hot").status == 400
+        served.backend.play(Fault.ERROR)
+        assert served.chat(n=3, stream=stream).error
+        served.backend.play("prose")
+        assert served.chat(response_format={"type": "json_object"}, stream=stream).error
+        for mistake in MISTAKES:
+            assert served.chat(stream=stream, **mistake).status == 400
         gateway = served.gateway
         gateway.process.send_signal(signal.SIGUSR2)
         found = gateway.wait_for(

@@ -9,6 +9,7 @@ import trustme
 
 from gateway.cache.redis import RedisLink
 from gateway.core.errors import SetupError
+from gateway.telemetry.metrics import Metrics
 from tests.fleet.replicas import serve_models, several
 from tests.support.redis import free_port, run_redis
 from tests.support.waiting import eventually
@@ -110,7 +111,7 @@ def test_a_unix_socket(tmp_path_factory):
 async def test_an_untrusted_server_is_not_used(certificates, caplog):
     with ExitStack() as stack:
         server = Layout(stack, certificates).start()
-        link = RedisLink(f"rediss://127.0.0.1:{server.public_port}", timeout=5)
+        link = RedisLink(f"rediss://127.0.0.1:{server.public_port}", timeout=5, metrics=Metrics())
         assert await link.run("SET", "name", "value") is None
         assert not link.up and not server.client.keys()
         assert "certificate verify failed" in caplog.text
@@ -130,7 +131,7 @@ async def test_an_untrusted_server_is_not_used(certificates, caplog):
 )
 def test_a_wrong_url_stops_start_up_without_showing_its_password(url):
     with pytest.raises(SetupError, match=r"redis\+sentinel://") as raised:
-        RedisLink(url, timeout=1)
+        RedisLink(url, timeout=1, metrics=Metrics())
     assert "hunter2" not in str(raised.value)
 
 
@@ -138,7 +139,7 @@ def test_a_wrong_url_stops_start_up_without_showing_its_password(url):
     "url", ["redis+sentinel://a,b:1", "rediss+sentinel://[::1]:1/name/1", "redis+cluster://a,b:1/0"]
 )
 def test_a_url_needs_no_login(url):
-    assert RedisLink(url, timeout=1).address == url
+    assert RedisLink(url, timeout=1, metrics=Metrics()).address == url
 
 
 def test_sentinel_failover(layout):

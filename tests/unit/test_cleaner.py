@@ -8,7 +8,6 @@ from gateway.core.errors import GatewayError
 from gateway.core.events import Step, Token
 from gateway.raw.output.cleaner import Cleaner
 from gateway.raw.output.markers import Markers
-from gateway.raw.output.pending import visible_text
 
 END, TURN = "<|end|>", "<|turn|>"
 MARKERS = Markers(ends=[END], stripped=[TURN], specials={1: END, 2: TURN, 3: "<file>"})
@@ -20,9 +19,11 @@ class Run:
         self.sent, self.tokens = [], []
         steps = [Step([t if isinstance(t, Token) else Token(t) for t in one]) for one in batches]
         for step in [*steps, Step([], end)]:
-            self.sent.append(cleaner.feed(step))
+            self.sent.append("".join(part.text for part in cleaner.feed(step)))
             self.tokens += cleaner.take_tokens()
-            assert self.text.startswith("".join(map(visible_text, self.tokens))), "sent early"
+            assert self.text.startswith("".join(one.visible_text for one in self.tokens)), (
+                "sent early"
+            )
             if cleaner.cause:
                 break
 
@@ -67,7 +68,7 @@ def test_any_split_gives_the_answer_that_the_rules_give(seed):
             assert streamed.outcome == whole.outcome == expected(text, stops), (pieces, stops)
             assert streamed.tokens == whole.tokens
             assert streamed.cleaner.count == whole.cleaner.count == len(whole.tokens)
-            assert "".join(map(visible_text, whole.tokens)) == whole.text, (pieces, stops)
+            assert "".join(one.visible_text for one in whole.tokens) == whole.text, (pieces, stops)
 
 
 def test_only_text_that_could_begin_a_stop_is_held():

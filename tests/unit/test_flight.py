@@ -8,16 +8,18 @@ import pytest
 
 from gateway.core.errors import GatewayError, backend_error
 from gateway.core.events import Delta, Finish, Token, fold
+from gateway.core.messages import Text
+from gateway.core.usage import UsageMeter
 from gateway.pipeline.flight import Flight
 
 
 class Run:
     def __init__(self, count, max_bytes=10**6, choices=1, error=None):
-        self.deltas = [Delta(n % choices, f"{n},", [Token(f"{n},")]) for n in range(count)]
+        self.deltas = [Delta(n % choices, [Text(f"{n},")], [Token(f"{n},")]) for n in range(count)]
         self.deltas += [Delta(n, finish=Finish("eos", 1, 1)) for n in range(choices)]
         self.made = 0
         self.stored = None
-        self.flight = Flight(True, max_bytes)
+        self.flight = Flight(True, max_bytes, UsageMeter(choices))
         self.pump = self.flight.start(self._source(error), self._store)
 
     async def _source(self, error):

@@ -13,13 +13,14 @@ import pytest
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, backend_error
-from gateway.pipeline import attempts as retrying
-from gateway.raw.generator import Model
+from gateway.telemetry.metrics import Metrics
+from gateway.upstream import attempts as retrying
 from gateway.upstream import breaker, pool
 from gateway.upstream.dialects.base import Facts
 from gateway.upstream.dialects.llamacpp import LlamaCpp
 from gateway.upstream.replica import Replica, identify
 from gateway.upstream.routing import choose
+from gateway.upstream.sending import send
 from tests.support.waiting import DEADLINE
 
 OPTIONS = ModelOptions()
@@ -110,9 +111,10 @@ def waits(monkeypatch):
 
 
 def attempts_on(count, seconds=DEADLINE):
-    model = Model(OPTIONS)
-    model.pool.replicas = replicas(*"m" * count)
-    return retrying.Attempts(model, model.pool.replicas[0], b"", monotonic() + seconds)
+    fleet = pool.Pool(OPTIONS)
+    fleet.replicas = replicas(*"m" * count)
+    backends = retrying.Backends(fleet, fleet.replicas[0].identity, "m", OPTIONS, send, Metrics())
+    return retrying.Retries(backends, b"", monotonic() + seconds)
 
 
 async def test_retries_on_one_replica_wait_a_random_and_growing_time(waits):

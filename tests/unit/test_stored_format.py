@@ -1,15 +1,16 @@
 """Keys and entries outlive a release in Redis, so version 1 of both is pinned here."""
 
+import json
 import tracemalloc
 
 import pytest
 
-from gateway.api.openai.chat import ChatWire
 from gateway.cache.entry import dump_entry, load_entry
 from gateway.cache.key import cache_key
 from gateway.cache.stores import MemoryStore
-from gateway.config.settings import Settings
-from gateway.core.events import CallPart, Delta, Finish, Token
+from gateway.core.events import Delta, Finish, Token, ToolCallPart
+from gateway.core.messages import Reasoning, Text
+from tests.support.requests import chat_request
 
 ENTRY = (
     b'[{"index":0,"text":"a","tokens":[{"text":"ab","id":5,"logprob":-0.5,"special":false,"top":'
@@ -27,21 +28,29 @@ def test_a_version_1_entry_opens_whole():
     top = [Token("c", None, -1.0, utf8=[99], top=[])]
     assert choice == Delta(
         index=0,
-        text="a",
+        parts=[Reasoning("hm"), Text("a"), ToolCallPart(0, "f", "{}")],
         tokens=[Token("ab", 5, -0.5, top=top, span=2, shown="a")],
         finish=Finish("stop", 7, 5, seed=1, reasoning_tokens=3, calls=1),
         echo="p",
         prefill=[Token("p", 9, None, top=[])],
-        reasoning="hm",
-        calls=[CallPart(0, "f", "{}")],
     )
     assert load_entry(dump_entry([choice]), 1) == [choice]
     assert load_entry(ENTRY, 2) is None
 
 
+def test_parts_keep_their_order_in_a_form_that_version_1_reads():
+    parts = [Text("a"), ToolCallPart(0, "f", "{}"), Reasoning("hm"), Text("bc")]
+    choice = Delta(0, parts, finish=Finish("stop", 1, 1, calls=1, stop="END"))
+    entry = dump_entry([choice])
+    assert load_entry(entry, 1) == [choice]
+    (stored,) = json.loads(entry)
+    calls = [{"index": 0, "name": "f", "arguments": "{}"}]
+    assert (stored["text"], stored["reasoning"], stored["calls"]) == ("abc", "hm", calls)
+
+
 def test_a_version_1_key_stays_the_same():
     body = {"seed": 1, "messages": [{"role": "user", "content": "Hi", "name": None}]}
-    request = ChatWire.parse("/v1/chat/completions", body, Settings())
+    request = chat_request(body)
     assert cache_key(request, ["prompt"], "model", "caller") == (
         "gateway:1:20abb9d1ece43e7c6d12ae5faf0cdd5b5f1c38bdeb5a34bb995004639215f801"
     )
@@ -64,7 +73,9 @@ async def test_a_full_memory_store_takes_no_more_than_its_size(length):
     try:
         store = MemoryStore(size)
         for number in range(4000):
-            await store.set(f"gateway:1:{number:064}", dump_entry([Delta(0, "x" * length)]), 60)
+            await store.set(
+                f"gateway:1:{number:064}", dump_entry([Delta(0, [Text("x" * length)])]), 60
+            )
         snapshot = tracemalloc.take_snapshot()
     finally:
         tracemalloc.stop()

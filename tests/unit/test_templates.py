@@ -4,20 +4,21 @@ import json
 import shutil
 
 import pytest
+from msgspec.structs import asdict
 
-from gateway.api.openai.chat import ChatWire
-from gateway.config.settings import ModelOptions, Settings
+from gateway.config.settings import ModelOptions
 from gateway.core.errors import GatewayError, SetupError
-from gateway.core.request import Chat
 from gateway.local import DEFAULT_MODEL
+from gateway.raw.history import template_messages
 from gateway.raw.model.files import HubUnreachable, load_files
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, Guard, unmark
 from gateway.raw.model.profile import choose_template
-from gateway.raw.model.template import ChatTemplate
+from gateway.raw.model.template import ChatTemplate, TemplateInput
 from gateway.raw.model.vocabulary import Vocabulary
 from tests.support.model import CHATML, tiny_model
 from tests.support.programs import unavailable
 from tests.support.reference import run_reference
+from tests.support.requests import chat_request
 
 # Between them: BOS, trimming, whitespace control, loop controls, namespaces, generation blocks,
 # tojson, the date, variables and reasoning.
@@ -118,7 +119,9 @@ def assert_equal_to_transformers(models):
         options = ModelOptions(chat_template=name)
         template, _ = choose_template(options, files, files.named_tokens, None, source)
         for body, _ in CASES:
-            text = template.render(ChatWire.parse("", body, Settings()).input)
+            chat = chat_request(body).input
+            messages = template_messages(chat.messages)
+            text = template.render(TemplateInput(**asdict(chat) | {"messages": messages}))
             ours.append([text, files.vocabulary.encode(text)])
     cases = [body | changes for body, changes in CASES]
     assert ours == run_reference(TRANSFORMERS, {"models": models, "cases": cases})
@@ -155,7 +158,7 @@ def test_a_real_model_from_the_hub():
 )
 def test_a_template_that_fails_or_leaves_its_sandbox_is_a_400(source):
     with pytest.raises(GatewayError) as caught:
-        ChatTemplate(source, {}).render(Chat([QUESTION]))
+        ChatTemplate(source, {}).render(TemplateInput([QUESTION]))
     assert (caught.value.status, caught.value.param) == (400, "messages")
 
 
@@ -165,12 +168,12 @@ def test_a_developer_message_keeps_its_role_only_if_the_template_shows_it(skippe
         "{% set roles = ['developer'] %}{% for m in messages if m.role != '" + skipped + "' %}"
         "{{ m.role }}:{{ m.content }}{% endfor %}"
     )
-    assert ChatTemplate(source, {}).render(Chat([say("developer", "x")])) == f"{role}:x"
+    assert ChatTemplate(source, {}).render(TemplateInput([say("developer", "x")])) == f"{role}:x"
 
 
 def test_a_template_that_reads_only_parts_gets_its_text_as_one():
     source = "{% for m in messages %}[{% for p in m.content %}{{ p.text }}{% endfor %}]{% endfor %}"
-    assert ChatTemplate(source, {}).render(Chat([say("user", "Hi")])) == "[Hi]"
+    assert ChatTemplate(source, {}).render(TemplateInput([say("user", "Hi")])) == "[Hi]"
 
 
 def test_files_saved_on_windows_read_the_same(tmp_path):

@@ -3,9 +3,8 @@
 import pytest
 
 from gateway.core.errors import GatewayError
-from gateway.core.events import Step, Token
-from gateway.core.request import Chat
-from gateway.raw.model.template import ChatTemplate
+from gateway.core.events import Delta, Step, Token
+from gateway.raw.model.template import ChatTemplate, TemplateInput
 from gateway.raw.model.tooling import Tooling
 from gateway.raw.output.cleaner import Cleaner
 from gateway.raw.output.markers import Markers
@@ -41,7 +40,7 @@ def turns(calls="m.tool_calls", refuses="false"):
 
 
 def shown(tooling, messages):
-    prompt = tooling.render(Chat(messages), [ADD])
+    prompt = tooling.render(TemplateInput(messages), [ADD])
     return prompt.replace("<tool_call>", "@").replace("{}", "").split(";")[1:]
 
 
@@ -64,7 +63,7 @@ def test_a_template_that_takes_only_nine_character_ids():
         "[TOOL_CALLS]{{ c.function | tojson }}#{{ c.id }}#{% endfor %}"
         "{{ m.tool_call_id }}#{{ m.content }}{% endfor %}"
     )
-    *_, in_call, _, in_result, text = short.render(Chat(HISTORY), [ADD]).split("#")
+    *_, in_call, _, in_result, text = short.render(TemplateInput(HISTORY), [ADD]).split("#")
     assert (short.call_family.name, len(in_call), in_result, text) == ("mistral", 9, in_call, "2")
 
 
@@ -75,7 +74,7 @@ def test_a_template_that_writes_calls_but_lists_no_tools_is_shown_its_own_syntax
         " + c.function.arguments + '<｜tool▁call▁end｜>' }}{% endfor %}<｜tool▁calls▁end｜>"
         "{% else %}{{ m.content }}{% endif %};{% endfor %}"
     )
-    system, _, past_call, text, _ = unlisted.render(Chat(HISTORY), [ADD]).split(";")
+    system, _, past_call, text, _ = unlisted.render(TemplateInput(HISTORY), [ADD]).split(";")
     opening, closing = (
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>",
         "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
@@ -92,14 +91,14 @@ def test_a_template_without_a_system_role_gets_the_tools_in_the_first_turn():
         "{{ raise_exception('alternate') }}{% endif %}{{ m.content }};{% endfor %}"
     )
     follow_up = {"role": "user", "content": "And?"}
-    first, _, last, _ = strict.render(Chat([*HISTORY, follow_up]), [ADD]).split(";")
+    first, _, last, _ = strict.render(TemplateInput([*HISTORY, follow_up]), [ADD]).split(";")
     assert '"name": "add"' in first and first.endswith("\n\nAdd")
     assert last == "<tool_response>\n2\n</tool_response>\nAnd?"
 
 
 def test_a_template_of_no_known_family_is_not_given_the_tools():
     unknown = tooling("{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}")
-    assert unknown.render(Chat(HISTORY[:1]), [ADD]).startswith("nullYou can call")
+    assert unknown.render(TemplateInput(HISTORY[:1]), [ADD]).startswith("nullYou can call")
     assert unknown.call_family.name == "hermes"
 
 
@@ -174,7 +173,9 @@ SPELLS_OUT = (
 )
 def test_a_tool_that_the_template_fails_on_is_given_in_a_simpler_form(parameters, expected):
     tool = {"name": "f"} | ({"parameters": parameters} if parameters else {})
-    assert tooling(SPELLS_OUT).render(Chat(HISTORY[:1]), [tool]) == "<tool_call>f|" + expected
+    assert (
+        tooling(SPELLS_OUT).render(TemplateInput(HISTORY[:1]), [tool]) == "<tool_call>f|" + expected
+    )
 
 
 def test_a_refusal_that_is_not_about_the_tools_stands():
@@ -186,7 +187,7 @@ def test_a_refusal_that_is_not_about_the_tools_stands():
 def test_the_default_template_stands_in_for_one_that_cannot_do_without_tools(sign, tools):
     for_tools = ChatTemplate(sign + "{% for t in tools %}{{ t.function.name }}{% endfor %}", {})
     default = ChatTemplate("{% for m in messages %}{{ m.content }};{% endfor %}", {})
-    prompt = Tooling(for_tools, None, default).render(Chat(HISTORY), tools)
+    prompt = Tooling(for_tools, None, default).render(TemplateInput(HISTORY), tools)
     assert prompt.endswith("</tool_call>;<tool_response>\n2\n</tool_response>;")
     assert prompt.startswith("You can call") == bool(tools)
 
@@ -196,7 +197,7 @@ def test_a_sign_does_not_count_if_calls_are_written_another_way():
         "{# <tool_call> #}{{ tools | tojson }}{% for m in messages %}{{ m.content }}"
         "{% for c in m.tool_calls %}<calls>{{ c.function | tojson }}{% endfor %}{% endfor %}"
     )
-    prompt = other.render(Chat(HISTORY), [ADD])
+    prompt = other.render(TemplateInput(HISTORY), [ADD])
     assert prompt.startswith("nullYou can call") and "<calls>" not in prompt
 
 
@@ -220,10 +221,11 @@ def test_markers_that_are_special_tokens_reach_the_parser_and_not_the_content():
         "{}",
         4,
     ]
-    text = cleaner.feed(
+    parts = cleaner.feed(
         Step([Token("", one) if type(one) is int else Token(one) for one in script])
     )
-    reasoning, (made,) = splitter.take()
+    delta = Delta(0, parts)
+    text, reasoning, (made,) = delta.text, delta.reasoning, delta.calls
     assert (text, reasoning, made.name, made.arguments, cleaner.cause) == (
         "",
         "hm",

@@ -8,7 +8,6 @@ from typing import Annotated, ClassVar
 import orjson
 from pydantic import Field
 
-from gateway import __version__
 from gateway.api.fields import ResponseFormat, Seed, Stop
 from gateway.api.http.body import Body, Whole
 from gateway.api.http.exchange import new_id
@@ -18,6 +17,7 @@ from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.events import Delta, Finish, Token
 from gateway.core.request import Json
+from gateway.core.version import __version__
 from gateway.telemetry.report import Report
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -51,6 +51,7 @@ class ResponsesBody(SampledBody):
     conversation: Any = None
     prompt: Any = None
     background: bool | None = None
+    store: Any = None  # the response itself says that it was not stored
 
 
 def read_body(payload: Json) -> ResponsesBody:

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from gateway import __version__
 from gateway.api.http.exchange import Exchange
 from gateway.api.service import Service, profile_of
 from gateway.config.settings import Key, Settings
 from gateway.core.request import Json
+from gateway.core.version import __version__
 from gateway.pipeline.job import ServedModel
 
 

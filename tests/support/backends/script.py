@@ -91,6 +91,7 @@ class Framing:
     """How replies are put on the wire. None of it may change an answer."""
 
     write_size: int | None = None  # bytes per write
+    events_per_write: int = 1
     newline: str = "\n"
     space: bool | None = None  # after `data:`; None is the engine's habit
     comments: bool = False

@@ -25,6 +25,7 @@ class Exchange:
         self.streaming = False
         self.finished = False
         self._transport = transport
+        self._unwritten = []
 
     async def send(self, status, body="", headers=None):
         content = body.encode(errors="surrogateescape")
@@ -49,7 +50,10 @@ class Exchange:
     async def send_event(self, value, space=True, last=False):
         space = space if self.framing.space is None else self.framing.space
         comment = ": ping\n\n" if self.framing.comments else ""
-        await self.send_chunk(f"{comment}data:{' ' * space}{self._dump(value)}\n\n", last)
+        self._unwritten.append(f"{comment}data:{' ' * space}{self._dump(value)}\n\n")
+        if last or len(self._unwritten) >= self.framing.events_per_write:
+            events, self._unwritten = self._unwritten, []
+            await self.send_chunk("".join(events), last)
 
     def reset(self):
         self.finished = True
