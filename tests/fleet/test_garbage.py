@@ -13,7 +13,7 @@ import gc, signal, sys
 
 def report(*_):
     gc.collect()
-    names = {type(one).__name__ for one in gc.garbage}
+    names = {type(one).__name__ for one in gc.garbage if type(one).__module__[:7] == "gateway"}
     parts = names & {"Exchange", "Flight", "Job", "Request", "Prepared", "_HeadJoiner"}
     print("In cycles:", sorted(parts), file=sys.stderr)
 

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import orjson
@@ -9,14 +8,16 @@ from pydantic import Field
 from gateway.api import fields
 from gateway.api.http.body import List, Whole, validate
 from gateway.api.http.exchange import new_id
-from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason, shown_tokens
+from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason
+from gateway.api.openai.logprobs import LogprobQueue, entries
 from gateway.api.openai.messages import ChatMessage, read_message
 from gateway.api.openai.tools import parse_tools
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
-from gateway.core.events import Delta, Part, Token, ToolCallPart
+from gateway.core.events import Delta, Part, ToolCallPart
 from gateway.core.messages import Text
 from gateway.core.request import Chat, Json, Request
+from gateway.telemetry.report import Report
 
 # Most chunks are this one, and filling it in costs less than encoding it.
 _TEXT_CHOICE = b'{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
@@ -64,7 +65,10 @@ def template_variables(given: Json | None) -> Json:
 class ChatWire(ChoicesWire):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    _opened = 0  # choices whose first chunk has been sent
+    def __init__(self, payload: Json, settings: Settings, report: Report) -> None:
+        self._opened = 0  # choices whose first chunk has been sent
+        self._queues: dict[int, LogprobQueue] = {}
+        super().__init__(payload, settings, report)
 
     def read(self, payload: Json, settings: Settings) -> Request:
         body = validate(ChatBody, payload)
@@ -102,7 +106,9 @@ class ChatWire(ChoicesWire):
         return {
             "index": choice.index,
             "message": message,
-            "logprobs": None if self.request.logprobs is None else _logprobs(choice.tokens),
+            "logprobs": None
+            if self.request.logprobs is None
+            else _logprobs(entries(choice.tokens)),
             "finish_reason": finish_reason(choice.finish),
         }
 
@@ -111,20 +117,36 @@ class ChatWire(ChoicesWire):
         while self._opened <= delta.index:  # OpenAI's SDK needs choices to open in order
             events += self._event(self._opened, {"role": "assistant", "content": ""})
             self._opened += 1
-        scores = _logprobs(delta.tokens) if delta.tokens and shown_tokens(delta.tokens) else None
-        for part in delta.parts:
-            if type(part) is not Text:
-                events += self._event(delta.index, _beside_text(part))
-            elif scores:
-                events += self._event(delta.index, {"content": part.text}, scores)
-                scores = None
-            else:
-                events += self.encoded_event(_TEXT_CHOICE % (delta.index, orjson.dumps(part.text)))
-        if scores:
-            events += self._event(delta.index, {"content": ""}, scores)
+        if self.request.logprobs is None:
+            for part in delta.parts:
+                events += self._part(delta.index, part)
+        else:
+            events += self._scored_parts(delta)
         if delta.finish:
             events += self._event(delta.index, {}, None, finish_reason(delta.finish))
         return events
+
+    def _part(self, index: int, part: Part) -> bytes:
+        if isinstance(part, Text):
+            return self.encoded_event(_TEXT_CHOICE % (index, orjson.dumps(part.text)))
+        if isinstance(part, ToolCallPart):
+            return self._event(index, {"tool_calls": [{"index": part.index} | _call(part)]})
+        return self._event(index, {"reasoning_content": part.text})
+
+    def _scored_parts(self, delta: Delta) -> bytes:
+        queue, index = self._queues.setdefault(delta.index, LogprobQueue()), delta.index
+        queue.add(delta.tokens)
+
+        def content(text: str, all_left: bool = False) -> bytes:
+            scores = queue.take(text, all_left)
+            logprobs = _logprobs(scores) if scores else None
+            return self._event(index, {"content": text}, logprobs) if text or scores else b""
+
+        events = [
+            content(part.text) if isinstance(part, Text) else content("") + self._part(index, part)
+            for part in delta.parts
+        ]
+        return b"".join(events) + content("", all_left=delta.finish is not None)
 
     def _event(
         self, index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None
@@ -134,12 +156,6 @@ class ChatWire(ChoicesWire):
         )
 
 
-def _beside_text(part: Part) -> Json:
-    if isinstance(part, ToolCallPart):
-        return {"tool_calls": [{"index": part.index} | _call(part)]}
-    return {"reasoning_content": part.text}
-
-
 def _call(call: ToolCallPart) -> Json:
     if call.name is None:
         return {"function": {"arguments": call.arguments}}
@@ -147,17 +163,5 @@ def _call(call: ToolCallPart) -> Json:
     return {"id": f"call_{new_id()}", "type": "function", "function": function}
 
 
-def token_logprobs(tokens: Sequence[Token]) -> list[Json]:
-    return [
-        _entry(token) | {"top_logprobs": [_entry(one) for one in token.top]}
-        for token in shown_tokens(tokens)
-    ]
-
-
-def _logprobs(tokens: Sequence[Token]) -> Json:
-    return {"content": token_logprobs(tokens), "refusal": None}
-
-
-def _entry(token: Token) -> Json:
-    utf8 = list(token.text.encode()) if token.utf8 is None else token.utf8
-    return {"token": token.text, "logprob": token.logprob, "bytes": utf8}
+def _logprobs(content: list[Json]) -> Json:
+    return {"content": content, "refusal": None}

@@ -2,7 +2,6 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Annotated, ClassVar
 
 import orjson
@@ -15,7 +14,7 @@ from gateway.api.openai.constraints import ConstrainedBody
 from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError, invalid, unsupported
-from gateway.core.events import Delta, Finish, Token
+from gateway.core.events import Delta, Finish
 from gateway.core.request import Json
 from gateway.core.version import __version__
 from gateway.telemetry.report import Report
@@ -100,11 +99,6 @@ def finish_reason(finish: Finish) -> str:
     if finish.cause == "length":
         return "length"
     return "tool_calls" if finish.calls else "stop"
-
-
-def shown_tokens(tokens: Sequence[Token]) -> list[Token]:
-    """Without special tokens, and without those that lay wholly inside a stop."""
-    return [token for token in tokens if token.shown != ""]
 
 
 class ChoicesWire(Wire):

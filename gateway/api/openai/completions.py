@@ -10,7 +10,8 @@ from pydantic import Field
 from gateway.api import fields
 from gateway.api.fields import TokenId
 from gateway.api.http.body import List, Whole, validate
-from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason, shown_tokens
+from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason
+from gateway.api.openai.logprobs import shown_tokens
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid
 from gateway.core.events import Delta, Token

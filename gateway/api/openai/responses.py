@@ -1,18 +1,17 @@
 """POST /v1/responses, stateless. An unstreamed reply is what a stream would end with."""
 
 import time
-from collections import deque
 
 import orjson
 
 from gateway.api.http.exchange import new_id
-from gateway.api.openai.chat import token_logprobs
 from gateway.api.openai.common import error_body
+from gateway.api.openai.logprobs import LogprobQueue
 from gateway.api.openai.responses_request import as_request, read_body
 from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
-from gateway.core.events import Delta, Token, ToolCallPart
+from gateway.core.events import Delta, ToolCallPart
 from gateway.core.messages import Reasoning, Text
 from gateway.core.request import Json, Request, Sampling
 from gateway.telemetry.report import Report
@@ -39,8 +38,7 @@ class ResponsesWire(Wire):
         self._logprobs: list[Json] = []
         self._events: list[bytes] = []
         self._sequence = 0
-        self._tokens: deque[Token] = deque()  # whose logprobs have yet to be sent
-        self._unscored = 0  # characters of text that have been sent without their tokens
+        self._queue = LogprobQueue()
 
     def read(self, payload: Json, settings: Settings) -> Request:
         body = read_body(payload)
@@ -84,11 +82,10 @@ class ResponsesWire(Wire):
                 self._emit(kind, response=self._response())
 
     def _add(self, delta: Delta) -> None:
-        self._tokens += delta.tokens
+        self._queue.add(delta.tokens)
         for part in delta.parts:
             if isinstance(part, Text):
-                self._unscored += len(part.text)
-                self._write("message", part.text, self._take_logprobs())
+                self._write("message", part.text, self._queue.take(part.text))
                 continue
             self._write_late_logprobs()
             if isinstance(part, Reasoning):
@@ -102,18 +99,9 @@ class ResponsesWire(Wire):
             self._status = "incomplete" if delta.finish.cause == "length" else "completed"
             self._close(self._status)
 
-    def _take_logprobs(self, all_left: bool = False) -> list[Json]:
-        """Those of the text so far. The rest belong to a later message."""
-        taken = []
-        while self._tokens and (all_left or self._unscored > 0):
-            taken.append(self._tokens.popleft())
-            self._unscored -= len(taken[-1].visible_text)
-        return token_logprobs(taken)
-
     def _write_late_logprobs(self, all_left: bool = False) -> None:
-        """A token comes after its text if the rest of it could have begun a marker."""
         is_open = self._item is None or self._item["type"] == "message"
-        if self._tokens and is_open and (logprobs := self._take_logprobs(all_left)):
+        if is_open and (logprobs := self._queue.take(all_left=all_left)):
             self._write("message", "", logprobs)
 
     def _write_call(self, call: ToolCallPart) -> None:
