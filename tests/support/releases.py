@@ -25,8 +25,8 @@ def as_when_stored():
     models = {
         "tgi": (Tgi(model=model, info={"model_id": "acme/tiny"}), tokenizer),
         "llamacpp": LlamaCpp(model=model),
-        "vllm": Vllm(model=model),
-        "sglang": SGLang(model=model),
+        "vllm": (Vllm(model=model, root="acme/tiny"), tokenizer),
+        "sglang": (SGLang(model=model, path="acme/tiny"), tokenizer),
         "ollama": (Ollama(model=model), tokenizer),
     }
     keys = [{"name": "team", "key": "stored-key", "tokens_per_minute": 10**6}]

@@ -74,7 +74,9 @@ def pieces_of(choose, model):
 def through_an_engine(pieces, model, prompt, size, flushes, spelled):
     """The tokens that an aligner makes of records of `size` tokens."""
     ids = [PIECES.index(piece) for piece in prompt]
-    aligner = Aligner(BackendCall(Prompt("", ids), Sampling(), None, vocabulary=VOCABULARY), spelled)
+    aligner = Aligner(
+        BackendCall(Prompt("", ids), Sampling(), None, vocabulary=VOCABULARY), spelled
+    )
     engine, tokens = Detokenizer(model, prompt), []
     for start in range(0, len(pieces), size):
         record, last = pieces[start : start + size], start + size >= len(pieces)
