@@ -17,28 +17,39 @@ from gateway.grammar.merge import kind_of, types_of
 from gateway.grammar.prune import target
 from gateway.grammar.regex import EMPTY, Chars, Node, Refusal, Repeat, either
 
-_ROOM = 4000  # characters to match, with each count written out
-_MAX_STATES = 3000
+_ROOMS = (2600, 1700, 1100, 700, 400, 150)  # characters to match, with each count written out
+_MAX_STATES = 2500
 _MAX_DEPTH = 12  # of what the schema describes; following a $ref into itself counts as three
 _WIDE = 3  # the cost of a class that most of a vocabulary matches
 
 
 def json_tree(outline: Json) -> Node:
     writer = _Writer(outline.get("$defs", {}))
-    room = _ROOM
-    while True:
+    for room in _ROOMS:
         tree = writer.fitted(outline, room, 0)
-        if room < _ROOM // 16 or _is_quick(tree):
-            return tree
-        room = room * 2 // 3
+        if _is_quick(tree):
+            break
+    return tree
 
 
 def _is_quick(tree: Node) -> bool:
-    """Branches that overlap can make far more states than their size suggests."""
+    """Branches that overlap can make far more states than their size suggests.
+
+    TGI also builds the automaton that reads backwards, in which objects with other keys overlap.
+    """
     try:
-        return Automaton(tree, 150 * _MAX_STATES).states <= _MAX_STATES
+        both = (Automaton(one, 200 * _MAX_STATES) for one in (_backwards(tree), tree))
+        return all(automaton.states <= _MAX_STATES for automaton in both)
     except Refusal:
         return False
+
+
+def _backwards(tree: Node) -> Node:
+    if isinstance(tree, Chars):
+        return tree
+    if isinstance(tree, Repeat):
+        return Repeat(_backwards(tree.part), tree.least, tree.most)
+    return type(tree)(tuple(map(_backwards, reversed(tree.parts))))
 
 
 def shortened(pattern: str) -> str:
