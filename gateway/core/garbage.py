@@ -2,8 +2,8 @@
 
 Python frees a cycle only at a collection. Collections count objects and not bytes, so a few
 cycles could keep many large bodies alive. The cycle that is easy to make by accident is an error:
-it holds its frames, and they hold the error. So an error that is kept, or has been dealt with,
-goes through `detached`. With no cycles to find, collections can then be rare.
+it holds its frames, and they hold the error. So an error that has been dealt with drops its
+frames, and one that is kept is a `detached` copy. With no cycles to find, collections can be rare.
 """
 
 import gc

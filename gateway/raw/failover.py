@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gateway.core.errors import BackendFault, BrokenOff, backend_error
 from gateway.core.events import Cause, Step, Steps
+from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
 from gateway.core.request import BackendCall, Prompt, Sampling
 from gateway.core.trace import AttemptRecord
@@ -39,7 +40,7 @@ async def generate(
                     if step.end:
                         return
         except BackendFault as fault:
-            current = await answer.after_fault(fault, current)
+            current = await answer.after_fault(detached(fault), current)
         except GeneratorExit:  # the gateway ended the answer itself
             replica.breaker.succeeded()
             raise

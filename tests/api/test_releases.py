@@ -71,8 +71,9 @@ def test_cache_entries_are_hits_and_open_whole(release, running):
     fleet, redis = running
     for row in json_lines(release / "cache.jsonl"):
         redis.set(row["key"], row["entry"])
-        reply = fleet.gateway.http.post(row["path"], json=row["request"], headers=HEADERS)
-        assert reply.headers["x-cache"] == "hit", row["request"]
+        served = fleet[row["request"]["model"]]
+        reply = served.gateway.http.post(row["path"], json=row["request"], headers=HEADERS)
+        assert reply.headers.get("x-cache") == "hit", (row["request"], reply.text)
         assert_holds(reply.json(), row["reply"], MADE_ANEW)
 
 
