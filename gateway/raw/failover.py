@@ -56,7 +56,7 @@ class _Answer:
     """
 
     def __init__(self, prepared: Prepared, call: BackendCall, retries: Retries) -> None:
-        self._job = prepared
+        self._prepared = prepared
         self._call = call
         self._retries = retries
         self._transcript = Transcript()
@@ -85,30 +85,32 @@ class _Answer:
         if transcript.count == self._count_at_last_pause:  # the next round would be no different
             return "length"
         self._count_at_last_pause = transcript.count
-        return await next_round(self._job, self._call, transcript)
+        return await next_round(self._prepared, self._call, transcript)
 
     async def after_fault(self, fault: BackendFault, current: BackendCall) -> BackendCall | Cause:
-        prepared, retries = self._job, self._retries
-        if not self._transcript.count:
+        count, failed = self._transcript.count, self._retries.replica
+        if count == self._count_at_last_pause:  # this round wrote nothing, so it can be sent again
             self._transcript.partial = []
-            if not await retries.retry(fault):
+            if await self._retries.retry(fault):
+                return current
+            if not count:
                 raise fault
-            return current
-        # A new call would start a grammar from its beginning.
-        if (
-            self._call.constraint
-            or prepared.profile.encoder_decoder
-            or not prepared.profile.backends.options.failover
-        ):
-            retries.blame(fault, midway=True)
-            prepared.broke_off += (retries.replica,)
-        elif await retries.retry(fault, midway=True) and (rest := await self._rest()):
+        elif not self._can_move():
+            self._retries.blame(fault, midway=True)
+        elif await self._retries.retry(fault, midway=True) and (rest := await self._rest()):
             return rest
+        self._prepared.broke_off += (failed,)
         raise BrokenOff(fault.code, fault.message, fault.detail, fault.retry_after)
+
+    def _can_move(self) -> bool:
+        """To another replica, in mid-answer. A grammar would start there from its beginning."""
+        profile = self._prepared.profile
+        continues = not (self._call.constraint or profile.encoder_decoder)
+        return continues and profile.backends.options.failover
 
     def _may_have_ended(self) -> bool:
         """TGI reports an end token that closes a round as `length`, and it may be unknown here."""
-        profile, last = self._job.profile, self._transcript.last
+        profile, last = self._prepared.profile, self._transcript.last
         unknown = not profile.tokenizing.vocabulary
         return bool(unknown and last and last.special and last.text not in self._call.markers)
 
@@ -117,7 +119,7 @@ class _Answer:
         transcript.partial = []
         if limit is not None and transcript.count >= limit:
             return "length"
-        return await call_for_rest(self._job, self._call, transcript)
+        return await call_for_rest(self._prepared, self._call, transcript)
 
 
 async def count_by_generating(prepared: Prepared, prompt: Prompt) -> int:

@@ -36,6 +36,7 @@ def fleet():
         "short-input": Tgi(max_input=1000),
         "vision": Tgi(info={"model_pipeline_tag": "image-text-to-text"}),
         "untagged": Tgi(info={"model_pipeline_tag": None}),
+        "retrying": (Tgi(), {"retries": 1}),
         "no-stops": Tgi(info={"max_stop_sequences": 0}),
         "huge-context": Tgi(context=3_000_000),
     }
@@ -182,6 +183,12 @@ def test_a_long_answer_is_asked_for_in_rounds(fleet, version, stream):
     assert answer.counts == (len(first.prompt_ids), 1031)
     assert second.prompt == first.prompt + " la" * ROUND
     assert (first.max_tokens, second.max_tokens) == (ROUND, 2000 - ROUND)
+
+
+def test_a_round_that_is_refused_as_overloaded_is_sent_again(fleet, stream):
+    served = fleet["retrying"]
+    served.backend.play_each([" la"] * ROUND, [Fault.OVERLOADED], ["."])
+    assert served.chat(stream=stream).outcome == (" la" * ROUND + ".", "stop")
 
 
 def chinese(call):
