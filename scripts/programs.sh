@@ -10,7 +10,14 @@ missing() {
     say "Warning: $* The tests that need it will be skipped."
 }
 
+# Looks where tests/support/programs.py does.
 have_program() {
+    case "$1" in python3.*)
+        for python in "$venv/bin/$1" "${PYENV_ROOT:-$HOME/.pyenv}"/versions/*/bin/"$1"; do
+            [ ! -x "$python" ] || return 0
+        done
+        ;;
+    esac
     for tool in "$venv"/tools/*/bin/"$1"; do
         [ ! -x "$tool" ] || return 0
     done
@@ -37,6 +44,7 @@ from_conda_forge() {
     [ "$1" != - ] || return 1
     conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
     prefix="$venv/tools/${1%%[=<>]*}"
+    case "$1" in python=*) prefix="$prefix${1#*=}" ;; esac # several versions side by side
     say "Installing $1 from conda-forge into $prefix"
     rm -rf "$prefix" # what an interrupted install left
     "$conda" create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$1" >&2
@@ -46,11 +54,8 @@ from_conda_forge() {
 install_programs() {
     while read -r name size debian conda_forge <&3; do
         case "$name" in "" | "#"*) continue ;; esac
+        if [ "$size" = big ] && [ "$1" != all ]; then continue; fi
         if have_program "$name"; then continue; fi
-        if [ "$size" = big ] && [ "$1" != all ]; then
-            say "Leaving out $name, which is big. scripts/test --all installs it."
-            continue
-        fi
         from_debian "$debian" || from_conda_forge "$conda_forge" ||
             missing "could not install $name. Put it on PATH, or install micromamba."
     done 3<"$root/scripts/programs.txt"

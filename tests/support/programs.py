@@ -10,6 +10,7 @@ from typing import NoReturn
 import pytest
 
 ENVIRONMENT = Path(sys.prefix)
+PYENV = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
 IN_CI = os.environ.get("CI", "").lower() not in ("", "0", "false")
 
 
@@ -21,8 +22,11 @@ def unavailable(reason: str) -> NoReturn:
 
 
 def program(name: str) -> str:
+    if name == "python{}.{}".format(*sys.version_info):
+        return sys.executable
     tools = sorted(map(str, ENVIRONMENT.glob("tools/*/bin")))
-    found = shutil.which(name, path=os.pathsep.join([*tools, *os.get_exec_path()]))
+    pyenv = sorted(map(str, PYENV.glob("versions/*/bin"))) if name.startswith("python3.") else []
+    found = shutil.which(name, path=os.pathsep.join([*tools, *pyenv, *os.get_exec_path()]))
     if not found or _is_dead_shim(found):
         unavailable(f"{name} is not installed; scripts/test --all installs it")
     return found

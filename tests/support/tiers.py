@@ -1,0 +1,167 @@
+"""Which tests each tier of scripts/test runs. The tier "all" runs every one, on every engine.
+
+A name is a file or a test below tests/, and `*` stands for anything. A test that is not named here
+is in the default tier.
+"""
+
+from fnmatch import fnmatchcase
+from zlib import crc32
+
+from tests.support.backends.engines import ENGINES
+
+# Only --all installs what these need: a big program, or the reference environment.
+NEEDS_MORE = [
+    "api/test_text_generation.py::test_generate*",
+    "api/test_text_generation.py::test_alternatives_and_prompt_scores",
+    "api/test_text_generation.py::test_chat",
+    "api/test_text_generation.py::test_*_have_the_clients_own_types",
+    "deploy/test_chart.py",
+    "deploy/test_cluster.py",
+    "deploy/test_image.py",
+    "deploy/test_monitoring.py",
+    "deploy/test_start.py",
+    "real/test_llamacpp_setups.py",
+    "real/test_lm_eval.py",
+    "real/test_log_likelihoods.py",
+    "real/test_ollama.py",
+    "real/test_playground.py",
+    "real/test_tgi_clients.py",
+    "unit/test_parsing_fixtures.py",
+    "unit/test_shape.py::test_each_python_parses_a_regex_alike",
+    "unit/test_templates.py::test_a_real_model_from_the_hub",
+    "unit/test_templates.py::test_every_place_a_template_can_be_kept",
+]
+
+# Each costs seconds, and a quicker test of the same area stays in the default tier.
+SLOW = [
+    "fleet/test_benchmarks.py",
+    "real/test_agents.py",
+    "real/test_doctor.py",
+    "real/test_grammar_on_llamacpp.py",
+    "real/test_install.py::test_from_a_*",
+    "real/test_llamacpp.py::TestBackend*",
+    "real/test_llamacpp.py::test_nan_weights_are_a_422",
+    "real/test_local_engine.py",
+    "unit/test_grammar_json.py::test_any_schema_is_refused_or_gives_usable_forms",
+]
+
+# In the default tier, although their files are not.
+KEPT = [
+    "deploy/test_chart.py::test_every_value_is_in_the_schema_the_tests_and_the_manual",
+    "deploy/test_chart.py::test_the_versions_are_the_gateways",
+    "deploy/test_monitoring.py::test_the_manual_lists_the_real_alerts",
+]
+
+# These check what a dialect sends or reads, so the default tier runs each on every engine.
+ENGINE_MATTERS = [
+    "api/test_capabilities.py",
+    "api/test_contract_formats.py",
+    "api/test_contract_prompts.py",
+    "api/test_contract_sampling.py",
+    "api/test_contract_text.py",
+    "api/test_engine_fields.py",
+]
+
+# The fast tier is the default tier's part of these. None needs Redis or a model.
+FAST = [
+    "api/test_contract_sampling.py",
+    "api/test_contract_text.py",
+    "api/test_routes.py",
+    "unit/test_cleaner.py",
+]
+
+# The groups of tests that take longest. They start first, so that the workers end together.
+LONGEST = ["xllamacpp", "llama-server", "image", "real/*", "deploy/*", "fleet/*"]
+
+LEFT_OUT = {
+    "fast": "Left out: Redis, the real model, recordings, most of the fleet and of the API, and all"
+    " but one engine for each case. scripts/test runs every area, and --all runs everything.",
+    "default": "Left out: tests that need big programs or the reference environment, the slowest"
+    " tests, and most pairs of a case and an engine. scripts/test --all runs everything, and"
+    " scripts/test PATH all of one file or folder.",
+}
+
+
+def is_named(test, names):
+    return any(fnmatchcase(test, name) or test.startswith(f"{name}::") for name in names)
+
+
+def has_file(tier, file):
+    """Asked before a file is imported, since collecting them all takes seconds."""
+    if tier == "fast":
+        return is_named(file, _files(FAST))
+    return tier == "all" or not is_named(file, NEEDS_MORE + SLOW) or is_named(file, _files(KEPT))
+
+
+def select(tier, items):
+    """The tests of a tier, in their order."""
+    by_test = {}
+    for item in items:
+        by_test.setdefault(_test_of(item), []).append(item)
+    chosen = set()
+    for test, cases in by_test.items():
+        if _has_test(tier, test):
+            on_every_engine = tier == "default" and is_named(test, ENGINE_MATTERS)
+            chosen.update(_covering(cases, on_every_engine))
+    return [item for item in items if item in chosen]
+
+
+def group_of(item):
+    """Tests of one group share a gateway, an engine or an image, so one worker runs them all."""
+    given = _parameters(item)
+    if "llamacpp_build" in given:
+        return given["llamacpp_build"]
+    if "image" in item.fixturenames:
+        return "image"
+    file = _test_of(item).partition("::")[0]
+    return f"live/{given.get('running')}" if file.startswith("live/") else file
+
+
+def in_order_of_starting(items):
+    # The gateway of `engines` checks its backends until the run ends, so it starts late.
+    late = {group_of(item) for item in items if "engines" in item.fixturenames}
+
+    def place(item):
+        group = group_of(item)
+        places = (index for index, name in enumerate(LONGEST) if fnmatchcase(group, name))
+        return next(places, len(LONGEST) + (group in late))
+
+    return sorted(items, key=place)
+
+
+def _has_test(tier, test):
+    if tier == "fast" and not is_named(test, FAST):
+        return False
+    return is_named(test, KEPT) or not is_named(test, NEEDS_MORE + SLOW)
+
+
+def _covering(items, on_every_engine):
+    """Each case of a test on one engine. `on_every_engine` adds each engine, streamed and not."""
+    seen = set()
+    # A fixed shuffle, so that the cases spread over the engines in the same way in every run.
+    for item in sorted(items, key=lambda item: crc32(item.nodeid.encode())):
+        case = _parameters(item)
+        engine = case.pop("engine", None) or case.pop("thinker", None)
+        covers = {tuple(map(id, case.values()))}  # by identity, as many values have no hash
+        if on_every_engine:
+            covers.add((engine, case.get("stream")))
+        if not (covers <= seen and _is_of_the_matrix(item, engine)):
+            seen |= covers
+            yield item
+
+
+def _is_of_the_matrix(item, engine):
+    """Elsewhere a parameter of that name stands for a recording or a grammar's compiler."""
+    return item.nodeid.startswith(("tests/api/", "tests/fleet/")) and engine in list(ENGINES)
+
+
+def _files(names):
+    return [name.partition("::")[0] for name in names]
+
+
+def _parameters(item):
+    return dict(item.callspec.params) if hasattr(item, "callspec") else {}
+
+
+def _test_of(item):
+    return item.nodeid.removeprefix("tests/").partition("[")[0]
