@@ -63,12 +63,13 @@ class ModelOptions(Section):
     family: FamilyName | None = None
     """How the model writes tool calls and reasoning, when its template does not show it."""
     end_markers: Annotated[list[Text], Listed] = []
-    """Text that ends an answer, beside the model's own end tokens."""
+    """Text that ends an answer, in addition to the model's own end tokens."""
     context_length: Count | None = None
-    """Tokens of prompt plus answer, when the backend reports none or too many."""
+    """Most tokens of prompt plus answer. Set it if the backend reports no limit, or too high a
+    one."""
     defaults: Defaults = Defaults()
-    """For requests that leave them out: `temperature`, `top_p`, `top_k`, `min_p`, the three
-    penalties and `max_tokens`."""
+    """Values for requests that leave them out. It may have `temperature`, `top_p`, `top_k`,
+    `min_p`, `repetition_penalty`, `frequency_penalty`, `presence_penalty` and `max_tokens`."""
     on_empty: Literal["error", "allow"] = "error"
     """Whether an empty answer is a 422 or a 200."""
     nan_check: bool = True
@@ -77,23 +78,23 @@ class ModelOptions(Section):
     template_inputs: bool = False
     """Wrap `inputs` on TGI's routes as a user turn."""
     cache: CachePolicy = "all"
-    """Cache every valid answer, only greedy and seeded ones, or none."""
+    """Which answers to cache: every valid one, only greedy and seeded ones, or none."""
     cache_ttl: Seconds = 3600
     """Seconds that an answer stays cached."""
     connect_timeout: Seconds = 5
-    """Seconds to connect to a backend."""
+    """Seconds to wait for a connection to a backend."""
     first_token_timeout: Seconds = 120
-    """Seconds until a streamed backend call gives its first token."""
+    """Seconds to wait for the first token of a streamed backend call."""
     idle_timeout: Seconds = 60
-    """Seconds between tokens."""
+    """Seconds to wait for each further token."""
     total_timeout: Seconds = 900
-    """Seconds for one choice, retries included."""
+    """Seconds that one choice may take in all, retries included."""
     retries: int = Field(default=2, ge=0)
-    """Further attempts after a backend fails."""
+    """How many times a failed backend call is tried again."""
     failover: bool = True
     """Continue an answer on another replica when its own fails midway."""
     fallback: Text | None = None
-    """The model that answers when this one's backends cannot."""
+    """The model that answers when this one's backends fail, or its queue is full."""
     health_interval: Seconds = 2
     """Seconds between checks of each replica, and between DNS look-ups."""
     health_timeout: Seconds = 5
@@ -106,27 +107,28 @@ class ModelOptions(Section):
     max_in_flight: Count = 4096
     """Requests that one process runs on the model at once."""
     max_queue: int = Field(default=1024, ge=0)
-    """Requests that may wait beyond `max_in_flight`. More get a 429."""
+    """Requests that may wait once `max_in_flight` is reached. Any more go to the fallback, or get
+    a 429."""
     queue_timeout: Seconds = 5
-    """Seconds that a request waits in that queue before it gets a 429. Keep it below `heartbeat`,
-    after which a stream's status is 200."""
+    """Seconds that a request may wait in that queue before it goes to the fallback, or gets a 429.
+    Keep it below `heartbeat`, because after that a stream has already sent the status 200."""
     parallel_choices: Count = 16
     """Choices of one request that are generated at once."""
 
 
 class Key(Section):
     name: Text
-    """Names the caller in logs, and scopes its cache entries and limits."""
+    """The caller's name in logs. Its cache entries and its limits belong to this name."""
     key: Secret | None = Field(default=None, repr=False)
     """The key itself."""
     key_sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$", repr=False)
-    """Or its SHA-256, in hex."""
+    """The key's SHA-256 in hex, in place of `key`."""
     models: Annotated[list[Text], Listed] | None = None
     """The models that it may use. By default, all."""
     requests_per_minute: Count | None = None
     """Limit on requests, shared by all gateways on one Redis."""
     tokens_per_minute: Count | None = None
-    """Limit on prompt plus answer tokens, shared likewise."""
+    """Limit on prompt plus answer tokens, shared by all gateways on one Redis."""
 
     @model_validator(mode="after")
     def _one_secret(self) -> "Key":
@@ -160,7 +162,7 @@ class Settings(ModelOptions):
     cache_memory_bytes: Count = 16 * MIB
     """Size of each process's cache when there is no Redis."""
     cache_entry_bytes: Count = 4 * MIB
-    """Larger answers are neither cached nor shared."""
+    """Largest answer that is cached, or that an identical request may still join."""
     log_format: Literal["plain", "json"] = "plain"
     """Form of the log lines."""
     playground: bool | None = None
@@ -169,19 +171,21 @@ class Settings(ModelOptions):
     tracing: bool = False
     """Export OpenTelemetry spans as the `OTEL_*` variables say. Needs the extra `otel`."""
     heartbeat: Seconds = 10
-    """Seconds of silence after which a stream commits to 200 and sends a comment."""
+    """Seconds of silence after which a stream sends a comment to keep its connection open. That
+    also sends the status 200, if no text has come yet."""
     upload_timeout: Seconds = 30
-    """Seconds that a client has to send its headers, and again its body."""
+    """Seconds that a client has to send its headers. It has as long again for its body."""
     drain_delay: float = Field(default=0, ge=0)
     """Seconds after SIGTERM in which new requests are still served, while `/readyz` fails."""
     drain_timeout: Seconds = 25
-    """Seconds after that for running requests to finish."""
+    """Seconds that running requests have to finish, after `drain_delay`."""
     max_body_bytes: Count = 16 * MIB
     """Largest request body."""
     max_json_depth: int = Field(default=128, ge=8, le=250)
     """Deepest nesting in a request body."""
     max_json_items: Count = 200_000
-    """Most strings, lists and objects in a body; a message is five. Token ids: ten times this."""
+    """Most strings, lists and objects in a request body. A plain chat message counts as five. A
+    body may hold ten times this many token ids."""
     max_n: Count = 128
     """Largest `n`."""
     max_choices: Count = 2048
@@ -203,7 +207,7 @@ class Settings(ModelOptions):
         return bool(self.local) if self.playground is None else self.playground
 
     def served_models(self) -> list[ModelOptions]:
-        """Each model's own options over the top-level ones."""
+        """The options of each model: the top-level ones, overridden by those that it sets."""
         shared = {name: getattr(self, name) for name in ModelOptions.model_fields}
         if not self.models:
             return [ModelOptions.model_construct(**shared)]
