@@ -1,4 +1,4 @@
-"""One client's connection: uvicorn's HTTP protocol, with bounds and with fewer writes."""
+"""One client's connection: uvicorn's HTTP protocol, with limits on headers and fewer writes."""
 
 import asyncio
 from time import monotonic
@@ -11,10 +11,10 @@ _MAX_HEAD_BYTES = 128 * 1024
 
 
 class Protocol(HttpToolsProtocol):
-    """Notes when a request began to arrive. uvicorn puts no bound on its time or its headers."""
+    """Limits the size of a request's headers and how long they may take. uvicorn does neither."""
 
     arriving_since: float | None = None
-    _head_bytes = 0  # since the last byte of a body, so that trailers count too
+    _head_bytes = 0  # counted since the last byte of a body, so that trailers are limited too
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -22,7 +22,8 @@ class Protocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.cycle:
-            self.cycle.transport = self.transport  # a joiner and its request refer to each other
+            # A `_HeadJoiner` and its request refer to each other. This breaks that cycle.
+            self.cycle.transport = self.transport
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -41,14 +42,18 @@ class Protocol(HttpToolsProtocol):
         return None
 
     def _head_without_upgrade(self) -> bytes:
-        """Java and `curl --http2` offer h2c. The parser would skip the body, so it starts again."""
+        """The request's head without its Upgrade header, for a new parser to read again.
+
+        Java and `curl --http2` offer an upgrade to HTTP/2, at which the parser would skip the body.
+        """
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
         lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         return b"%s %s HTTP/%s\r\n%s\r\n" % (method, self.url, version, b"".join(lines))
 
-    def on_message_begin(self) -> None:  # it may come in one read with the last one's end
+    def on_message_begin(self) -> None:
+        # A request may begin in the same read in which the previous one ended.
         self.arriving_since = self.arriving_since or monotonic()
         super().on_message_begin()
 
@@ -58,9 +63,10 @@ class Protocol(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return
         self._head_bytes = 0
-        self.arriving_since = monotonic() + 1  # the handler's own timeout gives a better reply
+        # The extra second lets the handler's timeout on the body come first, with a proper 408.
+        self.arriving_since = monotonic() + 1
         super().on_headers_complete()
-        if self.scope["method"] == "POST":  # its reply always has a body
+        if self.scope["method"] == "POST":  # a body always follows, so the head can wait for it
             self.cycle.transport = cast(asyncio.Transport, _HeadJoiner(self.cycle))
 
     def on_body(self, body: bytes) -> None:
@@ -80,7 +86,10 @@ class Protocol(HttpToolsProtocol):
 
 
 class _HeadJoiner:
-    """Stands in for the socket at first, to send a reply's head and first bytes in one packet."""
+    """Holds a reply's head until the first bytes of its body come, to send both in one packet.
+
+    It stands in for the socket until then, and puts the real one back.
+    """
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
         self._cycle, self._socket = cycle, cycle.transport

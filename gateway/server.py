@@ -62,9 +62,9 @@ def listen(settings: Settings, reuse_port: bool = False) -> socket.socket:
 
 
 def serve(settings: Settings, listener: socket.socket) -> None:
-    if os.getpid() == 1:  # a container's first process ignores a signal until it handles it
+    if os.getpid() == 1:  # as in a container, where process 1 ignores signals with no handler
         signal.signal(signal.SIGTERM, lambda sig, frame: os._exit(128 + sig))
-    with suppress(ValueError, OSError):  # every stream takes two sockets
+    with suppress(ValueError, OSError):  # allow more open files: each stream takes two sockets
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         most = 2**16 if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
@@ -78,8 +78,8 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     del app
     if sys.platform != "linux":
         return _supervise(settings, listener.dup, url)
-    # From one shared socket, whichever worker is awake takes a whole burst of connections, and
-    # keep-alive holds them there. Linux deals them out evenly to a socket for each worker.
+    # With one shared socket, whichever worker is awake takes a whole burst of connections, and
+    # keep-alive holds them there. So each worker gets its own socket, and Linux spreads them.
     settings = settings.model_copy(update={"port": port})
     with _reserve(listener):
         return _supervise(settings, partial(listen, settings, reuse_port=True), url)
@@ -90,9 +90,11 @@ def _reserve(listener: socket.socket) -> socket.socket:
     holder, address = socket.socket(listener.family), listener.getsockname()
     listener.close()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past an earlier run's remains
+    # SO_REUSEADDR is on for the bind, since an earlier run's closed connections may linger on the
+    # port. Then it is turned off, so that no other server can bind the port in the same way.
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(address)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # and now no other server may
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     return holder
 
 
@@ -150,9 +152,11 @@ class _Server(uvicorn.Server):
 
 def _run(app: Gateway, listener: Listener) -> None:
     async def main() -> None:
-        sys.set_asyncgen_hooks(firstiter=None)  # each is closed by its reader, so none is listed
+        # Every async generator is closed by its reader, so the loop need not keep track of them.
+        sys.set_asyncgen_hooks(firstiter=None)
         async with app.running():
-            # Readiness speaks for all workers, so a new one must not refuse what others serve.
+            # Another worker may already have said that the gateway is ready. So this one finds
+            # its models before it takes connections, or it would answer them with a 503.
             if app.settings.workers > 1:
                 await app.first_contact()
             await _Server(app).serve([listener()])
@@ -162,7 +166,7 @@ def _run(app: Gateway, listener: Listener) -> None:
 
 
 def _work(settings: Settings, listener: Listener, url: str | None) -> None:
-    os.setpgid(0, 0)  # a terminal's Ctrl-C comes through the supervisor alone
+    os.setpgid(0, 0)  # so that Ctrl-C reaches a worker only once, through the supervisor
     configure_logging(settings.log_format)
 
     def follow_supervisor() -> None:

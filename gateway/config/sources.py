@@ -1,4 +1,4 @@
-"""Reads the settings. Flags beat variables, which beat the file."""
+"""Reads the settings. Flags override variables, which override the file."""
 
 import codecs
 import difflib
@@ -20,7 +20,7 @@ from gateway.core.request import Json
 
 log = logging.getLogger("gateway")
 
-# A list's flag is its name in the singular, and is repeated.
+# The flag of a list setting is its name in the singular, and is given once for each item.
 LISTS = {
     "backends": "backend",
     "aliases": "alias",
@@ -59,7 +59,7 @@ def load_settings(flags: Json, config: str | None, environment: Mapping[str, str
 def settings_from(
     config: str | PathLike[str] | Mapping[str, Any], environment: Mapping[str, str]
 ) -> Settings:
-    """From a file or its content alone. Only a `${NAME}` in it reads the environment."""
+    """Settings from a file or its content. The environment is read only for a `${NAME}` in it."""
     if isinstance(config, Mapping):
         content = _expand(dict(config), environment, "the configuration")
         return _validated(_sections(content), {}, None)
@@ -78,7 +78,7 @@ def _validated(values: Json, origins: dict[str, str], config: str | None) -> Set
 
 
 def _let_win(origins: dict[str, str], models: Any) -> None:
-    """A flag or variable beats the file, also where the file sets it for one model."""
+    """Removes from each model in the file the settings that a flag or variable overrides."""
     listed = [*models.values()] if isinstance(models, dict) else models
     for model in listed if isinstance(listed, list) else ():
         for name in origins.keys() & model.keys() if isinstance(model, dict) else ():
@@ -118,7 +118,10 @@ class _Loader(yaml.SafeLoader):
     """Refuses a repeated name, of which YAML would keep only the last."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        """The key 0123 is not 83, and the name 3.10 is not 3.1. Each setting reads its own text."""
+        """Leaves numbers and dates as text, for each setting to convert as it needs.
+
+        YAML would read the API key 0123 as 83, and the model name 3.10 as 3.1.
+        """
         numeric = node.tag.endswith((":int", ":float", ":timestamp"))
         if numeric and isinstance(node.value, str) and "e+" not in node.value:  # Helm writes 1e+06
             return node.value
@@ -201,7 +204,7 @@ def _expand(value: Any, environment: Mapping[str, str], path: Path | str) -> Any
         return [_expand(one, environment, path) for one in value]
     if not isinstance(value, str):
         return value
-    if _SHELL_FORM.search(value):  # taken as it stands, it would be a key that anyone can guess
+    if _SHELL_FORM.search(value):  # left as text, "$KEY" would be a key that anyone can guess
         raise SetupError(f"{path}: write a variable as ${{NAME}}, with braces and no default")
     return _SECRET.sub(secret, value)
 
@@ -227,7 +230,7 @@ def _describe(problem: ErrorDetails, origins: dict[str, str], config: str | None
 
 
 def _conflicts(settings: Settings) -> Iterable[str]:
-    """What no single field can tell."""
+    """The problems that show only when several settings are compared."""
     if settings.local and (settings.backends or settings.models):
         yield "local cannot be combined with backends or models"
     if not (settings.local or settings.backends or settings.models):

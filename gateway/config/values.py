@@ -39,7 +39,7 @@ def redis_url(typed: str) -> str:
         )
     parts = urlsplit(url)
     if parts.scheme != "unix":
-        # The rest of the password would be taken for a host or a path, and be printed.
+        # Part of an unencoded password would be taken for the host or the path, and be logged.
         if "#" in url or "@" in parts.path + parts.query:
             raise ValueError("percent-encode the password: / is %2F, # is %23, ? is %3F, @ is %40")
         plain = "sentinel" not in parts.scheme

@@ -14,7 +14,7 @@ from gateway.local.weights import find_model
 __all__ = ["DEFAULT_MODEL", "LocalEngine", "require_extra", "run_engine", "with_local_engine"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# llama.cpp reserves the memory for every slot at once, so a model's own limit can be far too much.
+# llama.cpp reserves memory for every slot at start-up, so a model's full context may not fit.
 DEFAULT_CONTEXT = 4096
 _EXTRA = ("xllamacpp", "gguf", "numpy")
 
@@ -40,7 +40,7 @@ def run_engine(source: str, context_length: int | None = None) -> Iterator[Local
     """Serves a GGUF file, a folder or a Hub repository. Blocks until the model is loaded."""
     require_extra()
     model = find_model(source)
-    # Loopback is open to every user of the machine, and to the pages in their browsers.
+    # The engine needs a key: every user of the machine, and any web page, can reach loopback.
     token = secrets.token_urlsafe(32)
     supervisor = Supervisor(model.gguf, model.name, token, context_length or DEFAULT_CONTEXT)
     try:

@@ -1,4 +1,4 @@
-"""The engine's process. A native abort here must not take the gateway with it.
+"""The engine's own process, so that a crash in native code does not end the gateway.
 
 Its settings come as one line of JSON on standard input, which keeps the key out of the process
 list. It ends when that pipe closes, so it cannot outlive even a killed gateway.
@@ -18,8 +18,8 @@ _ERRORS_ONLY = 1
 
 
 def _threads() -> int:
-    # llama.cpp's threads spin while they wait for each other, so one that shares a core with
-    # its twin or with the gateway slows them all.
+    # llama.cpp's threads spin while they wait for each other. One that shares a physical core
+    # with another of them, or with the gateway, slows them all. So it gets half of the cores.
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, min(cores // 2, _MAX_THREADS))

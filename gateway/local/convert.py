@@ -15,7 +15,7 @@ import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-# What config.json may say, where it says anything.
+# If config.json has one of these fields, it must have this value.
 _PLAIN_LLAMA: dict[str, Any] = {
     "hidden_act": "silu",
     "attention_bias": False,
@@ -30,7 +30,9 @@ _SMOLLM_SPLIT: list[dict[str, Any]] = [
 ]
 _FLOATS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _TENSORS_PER_LAYER = 9
-_OUTER_TENSORS = 2  # the embeddings and the last norm; the output matrix may be the embeddings
+# The embeddings and the last norm. The output matrix is not counted, since a model may lack one
+# and use its embeddings instead.
+_OUTER_TENSORS = 2
 
 
 class Unconvertible(Exception):

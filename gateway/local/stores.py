@@ -77,7 +77,8 @@ class Repository:
             return Path(str(cached[0]).removesuffix(files[0]))
         print(f"Downloading {', '.join(missing)} from {self.name}", file=sys.stderr)
         try:
-            # By branch, not by commit: only that leaves the reference that an offline start needs.
+            # Download by branch, not by commit. Only then does the cache record which commit the
+            # branch is at, which an offline start needs.
             folder = huggingface_hub.snapshot_download(
                 self.name, allow_patterns=[glob.escape(file) for file in files]
             )

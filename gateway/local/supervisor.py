@@ -93,7 +93,7 @@ class Supervisor:
             if line.startswith(child.READY):
                 return line.removeprefix(child.READY)
             said.append(line)
-        # llama.cpp gives the cause first, and Python gives it last.
+        # The cause is llama.cpp's first error line, or else the last line of a Python traceback.
         causes = [_LLAMA_ERROR.sub("", line) for line in said if _LLAMA_ERROR.match(line)]
         ending = self._reap()
         raise _Failed(next(iter(causes + said[-1:]), ending))

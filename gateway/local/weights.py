@@ -14,7 +14,7 @@ from gateway.core.errors import SetupError
 from gateway.local import choice
 from gateway.local.stores import FileSource, Folder, Repository
 
-# Raise it when convert.py writes something else, so that kept files are made again.
+# Raise this when convert.py's output changes, so that models are converted again.
 _CONVERTER_VERSION = 1
 _DESCRIPTIONS = (
     "config.json",
@@ -127,7 +127,7 @@ def _converted(store: FileSource, folder: Path) -> Path:
 
 
 def _convert(store: FileSource, folder: Path, target: Path) -> None:
-    from gateway.local import convert  # brings numpy, which later starts can do without
+    from gateway.local import convert  # it imports numpy, which only a conversion needs
 
     unfinished = target.with_suffix(".part")
     try:

@@ -109,7 +109,7 @@ def _read(folder: Path) -> ModelFiles:
     ends = _read_json(folder / "generation_config.json").get("eos_token_id")
     end_ids = (ends,) if isinstance(ends, int) else tuple(ends or ())
     specials |= vocabulary.specials if vocabulary else {}
-    if end_ids and end_ids[0] in specials:  # old models leave it to their tokenizer's class
+    if end_ids and end_ids[0] in specials:  # old models do not name their eos_token
         config.setdefault("eos_token", specials[end_ids[0]])
     return ModelFiles(
         vocabulary=vocabulary,

@@ -6,9 +6,10 @@ from typing import Any
 
 import re2
 
-# Breaks a spelling for good, for backends that take only text.
+# For backends that take only text, this goes inside a spelling, and the model sees it there.
 ZERO_WIDTH_SPACE = "\u200b"
-# Marks a spelling until the prompt is encoded as ids. The caller's own are doubled meanwhile.
+# For backends that take ids, this goes inside a spelling only until the prompt is encoded. Where
+# the caller's text has this character, it is doubled until then, to tell the two apart.
 MARK = "\ufdd0"
 
 _MARKS = re.compile(f"{MARK}({MARK}?)")

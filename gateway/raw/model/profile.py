@@ -30,8 +30,8 @@ _THINKING = re.compile("think|analysis", re.IGNORECASE)
 class Tokenizing:
     """How the backend turns a prompt into tokens."""
 
-    vocabulary: Vocabulary | None  # None if there is none here, or it is not the backend's
-    remote: bool  # whether the backend has a route for it
+    vocabulary: Vocabulary | None  # None if the gateway has none that matches the backend's
+    remote: bool  # whether the backend has a route that tokenizes
     bos: str  # empty unless the model wants one before every prompt
     backend_adds_bos: bool
     added: int  # how many tokens the backend puts around a text prompt
@@ -43,27 +43,29 @@ class Tokenizing:
 
 @dataclass(frozen=True)
 class Profile:
+    """All that is known of a model. A new one is built when its backends change."""
+
     name: str
     backends: Backends
     dialect: Dialect
-    fingerprint: str  # changes when anything that changes answers does
+    fingerprint: str  # a hash of all that can change the model's answers, for the cache key
     context: int | None
     max_input: int | None
     template: ChatTemplate | None
-    tooling: Tooling | None  # there whenever a template is
+    tooling: Tooling | None  # None only if there is no template
     thinks: bool  # its answers are known to open with a thought
     template_source: str  # where it came from, or why there is none
     named_tokens: dict[str, str]
     tokenizing: Tokenizing
-    sends_ids: bool
+    sends_ids: bool  # text prompts are tokenized first, and sent to the backend as ids
     markers: Markers  # for raw prompts
     chat_markers: Markers
     extra_ends: tuple[str, ...]  # end markers at which the backend may not stop by itself
     guard: Guard
     assistant_guard: Guard  # leaves think and call markers intact
-    triggers: tuple[str, ...]
+    triggers: tuple[str, ...]  # prompt text that makes the backend fetch or expect media
     defaults: Json
-    encoder_decoder: bool  # it cannot write on from a prompt that ends with part of its answer
+    encoder_decoder: bool  # such a model cannot continue an answer that is added to its prompt
 
 
 async def build_profile(
@@ -91,7 +93,8 @@ async def build_profile(
     chat_ends = markers.ends.union(*[family.ends for family in families])
     chat_markers = Markers(chat_ends, markers.stripped, markers.specials, parsed)
     triggers = () if files.text_only else facts.triggers
-    # Message text stays text only if it can be tokenized plainly, here or there.
+    # A special token that a message spells out must stay text. So ids are sent only if the gateway
+    # or the backend can encode such a spelling as ordinary tokens.
     plainly = tokenizing.vocabulary is not None or (tokenizing.remote and can.tokenizes_plainly)
     sends_ids = can.token_ids and plainly
     breaker = MARK if sends_ids else ZERO_WIDTH_SPACE
@@ -108,7 +111,7 @@ async def build_profile(
         *(sorted(markers.ends), sorted(markers.stripped)),
         *(tokenizing.bos, defaults, options.on_empty, options.template_inputs, options.family),
     ]
-    # These count only where they apply, so that other models' stored answers stay hits.
+    # These are added only when they apply, so that other models keep their cache keys.
     identity += ["encoder-decoder"] * encoder_decoder + ["unchecked"] * (not options.nan_check)
     return Profile(
         name=backends.model_name,
@@ -136,7 +139,7 @@ async def build_profile(
 
 
 async def _written_bos(dialect: Dialect, fetch: Fetch, template: ChatTemplate | None) -> str:
-    """Where nothing names the BOS: the template's first token, if the backend adds it too."""
+    """Guesses a BOS that nothing names: the template's first token, if the backend adds it too."""
     prompt = template.attempt(TemplateInput([{"role": "user", "content": "x"}])) if template else ""
     if not (opening := re.match(r"<[^<>\s]+>", prompt)):
         return ""
@@ -145,13 +148,16 @@ async def _written_bos(dialect: Dialect, fetch: Fetch, template: ChatTemplate | 
 
 
 async def _closes_its_input(dialect: Dialect, fetch: Fetch) -> bool:
-    """An encoder's tokenizer puts an end token after any text."""
+    """Detects an encoder-decoder model, whose tokenizer puts an end token after any text."""
     one, other = [await dialect.tokenize(fetch, text) for text in ("yes", "no")]
     return bool(one and other and one[-1] == other[-1])
 
 
 async def _probe(dialect: Dialect, fetch: Fetch, files: ModelFiles, bos: str) -> Tokenizing:
-    """Tokenize one text on both sides. If it starts with BOS, an added BOS shows as a pair."""
+    """Tokenizes one text here and on the backend, to see if they agree and what each adds.
+
+    The text starts with BOS, so a tokenizer that adds one gives the same id twice.
+    """
     vocabulary, text = files.vocabulary, bos + _PROBE
     local = vocabulary.encode(text, add_special_tokens=True) if vocabulary else None
     remote = await dialect.tokenize(fetch, text)

@@ -18,7 +18,8 @@ from gateway.core.request import Json
 
 # Appended to a message that is to be continued; the prompt is cut where it appears.
 _OPEN_END = "\ufdd1open\ufdd1"
-# Many templates have a variable of their own by this name. Only some take it from outside.
+# Many templates have a local variable called `thinking`. Those that take it from the caller test
+# whether it is defined.
 _TAKES_THINKING = re.compile(r"(?<![\w.])thinking is (not )?defined")
 
 
@@ -78,8 +79,8 @@ class ChatTemplate:
         self._template.globals = dict(self._template.globals)  # a ChainMap halves the speed
         self._wants_parts = False
         question = TemplateInput([{"role": "user", "content": _OPEN_END}])
-        if _OPEN_END not in self.attempt(question):  # some for images read only a list of parts
-            self._wants_parts = True  # tried, and kept if it helps
+        if _OPEN_END not in self.attempt(question):  # some vision templates read only parts
+            self._wants_parts = True  # for the next line's attempt, which decides whether it stays
             self._wants_parts = _OPEN_END in self.attempt(question)
         if self._knows_developer:  # some name the role and still leave its messages out
             probe = [{"role": "developer", "content": _OPEN_END}, {"role": "user", "content": "x"}]
@@ -135,7 +136,7 @@ class ChatTemplate:
             return ""
 
     def sample(self) -> tuple[str, str]:
-        """The text that closes an assistant turn, and all the text around some turns."""
+        """The text that closes an assistant turn, and sample prompts that show the turn markers."""
         system, user, answer = (
             {"role": role, "content": text}
             for role, text in (("system", "x"), ("user", "x"), ("assistant", _OPEN_END))

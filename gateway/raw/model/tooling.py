@@ -1,4 +1,4 @@
-"""Tools and their history in the prompt: by the model's template where it can, else in words."""
+"""Puts tools and past calls into the prompt: through the template if it can, else as plain text."""
 
 import hashlib
 import json
@@ -37,7 +37,8 @@ _TOOL = {"name": "probe_tool", "description": "c", "parameters": _PARAMETERS}
 
 _SPOKEN = _CALL | {"content": "x"}
 
-# A habit, and a history whose calls a template that needs it would refuse or leave out.
+# For each of these habits, a history that tests for it: a template with the habit refuses that
+# history, or leaves its calls out.
 _TRIALS: dict[str, list[Json]] = {
     "single_calls": [_CALL | {"tool_calls": [_FIRST, _SECOND]}, _RESULT, _RESULT],
     "no_text": [_SPOKEN, _RESULT],
@@ -49,13 +50,13 @@ _TRIALS: dict[str, list[Json]] = {
 class _Habits(Struct, frozen=True):
     """What a template needs of past calls, beyond what transformers documents."""
 
-    text_arguments: bool  # DeepSeek's add them to a string
-    null_content: bool  # and look for calls only where content is null
-    short_ids: bool  # Mistral's refuse any but nine characters
+    text_arguments: bool  # DeepSeek's templates need arguments as JSON text, not as an object
+    null_content: bool  # DeepSeek's look for calls only in a turn whose content is null
+    short_ids: bool  # Mistral's refuse a call id unless it has nine characters
     named_ids: bool  # Kimi's write the id where the model writes the function's name
     single_calls: bool = False  # Llama's refuse a turn's second call, and gpt-oss's omit it
     no_text: bool = False  # DeepSeek R1's omit the calls of a turn that has text
-    no_text_with_thought: bool = False  # gpt-oss's refuse calls with both
+    no_text_with_thought: bool = False  # gpt-oss's refuse calls beside both text and a thought
     answered_results: bool = False  # Mistral's refuse a user's turn right after a result
 
     def fit(self, messages: list[Json]) -> list[Json]:
@@ -134,7 +135,8 @@ class Tooling:
         system = {"role": "system", "content": "probe_system"}
         self._has_system = "probe_system" in self._try([system, _QUESTION])
         self._example = self._native_example() or _plain_call(_EXAMPLE)
-        # A model that is told a syntax in words writes that one.
+        # If the template cannot show tools or calls, the prompt describes the plain syntax, and
+        # the model will write that instead of its family's.
         native = self._lists_tools or self._habits
         self.call_family = self.family if native else _PLAIN_FAMILY
 
@@ -215,13 +217,16 @@ def _json(value: object) -> str:
 
 
 def _completed(tool: Json) -> Json:
-    """With the fields that OpenAI lets a caller leave out."""
+    """The tool, with defaults for the fields that OpenAI lets a caller leave out."""
     parameters = {"type": "object", "properties": {}} | tool.get("parameters", {})
     return tool | {"description": tool.get("description", ""), "parameters": parameters}
 
 
 def _flattened(tool: Json) -> Json:
-    """With each parameter reduced to a type and a description, which holds the rest as JSON."""
+    """The tool, with only a type and a description for each parameter.
+
+    The rest of a parameter's schema goes into its description, as JSON.
+    """
     tool = _completed(tool)
     if not isinstance(properties := tool["parameters"]["properties"], dict):
         return tool

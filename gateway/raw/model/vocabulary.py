@@ -51,7 +51,7 @@ class Vocabulary:
         return encode(text)
 
     def _marks_only_the_start(self) -> bool:
-        """Whether the word marker put before a text is left out after a special token."""
+        """Whether SentencePiece adds its leading "▁" at the start, but not after special tokens."""
         special = next(iter(self.specials.values()), "")
         return self.encode(special + "a")[1:] != self.encode("a")
 

@@ -23,7 +23,7 @@ _CALL_KEYS = ('"name"', '"arguments"', '"parameters"', '"type"', '"id"')
 
 
 class CallReader:
-    """With no tools it reads calls all the same, and reports nothing."""
+    """If no tools are offered, it still reads past each call, but emits nothing for it."""
 
     def __init__(
         self,
@@ -94,7 +94,11 @@ class CallReader:
             yield from self._object(bare=False)
 
     def _object(self, bare: bool) -> Reading[None]:
-        """Without a marker, only an offered name and then its arguments prove it a call."""
+        """Reads one call object.
+
+        A `bare` one had no marker before it, so it might be content. It counts as a call only once
+        it has named an offered tool, and has then reached its arguments or its end.
+        """
         source = self._source
         members: dict[str, str] = {}
         begun = streamed = False
@@ -167,7 +171,7 @@ class CallReader:
     def _raw_value(
         self, syntax: Syntax, tags: Tags, unseen: dict[str, set[str]], value: "_Value"
     ) -> Reading[None]:
-        """Values are not escaped, so a tag ends one only if what follows bears that out."""
+        """Values are not escaped, so a tag ends one only if more of the call's markup follows."""
         source, padding = self._source, tags.padding
         closers = (tags.closes, padding + tags.closes)
         stops = spellings(*closers, padding + syntax.closes, padding and padding + tags.opens)

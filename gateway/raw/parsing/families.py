@@ -20,7 +20,7 @@ class Tags:
     opens: str
     splits: str
     closes: str
-    key: str = r"(?P<key>.+)"  # a `string` group, if any, says whether the value is one
+    key: str = r"(?P<key>.+)"  # a group named `string`, if any, says if the value is a string
     padding: str = ""  # what the template puts on both sides of a value
 
 
@@ -37,7 +37,11 @@ class Syntax:
 
 @dataclass(frozen=True)
 class Family:
-    """After any marker that opens a section or a call, a JSON call object is also read."""
+    """The markers and call syntaxes of one family.
+
+    Whatever its syntaxes, a JSON call object is accepted after any marker that opens a section or
+    a call.
+    """
 
     name: str
     signs: tuple[str, ...]  # a chat template that holds one of these is of this family
@@ -45,10 +49,10 @@ class Family:
     sections: Pairs = ()  # what surrounds one call or several
     syntaxes: tuple[Syntax, ...] = ()
     inner: tuple[str, ...] = ()  # other markers, which mean nothing outside a call
-    ends: frozenset[str] = frozenset()
+    ends: frozenset[str] = frozenset()  # markers that end the answer
     interrupts: tuple[str, ...] = ()  # starts of calls that also end a thought
     bare_calls: bool = False  # an answer may be a JSON call object with no marker
-    headers: bool = False
+    headers: bool = False  # each message starts with a Harmony header
     named_ids: bool = False  # a call's id is functions.NAME:NUMBER, counted through the chat
 
     @cached_property
@@ -58,7 +62,7 @@ class Family:
 
     @cached_property
     def reserved(self) -> tuple[str, ...]:
-        """The markers that are never content. Tags such as </parameter> are, outside a call."""
+        """The markers that are never content. Outside a call, a tag like </parameter> can be."""
         paired = [marker for pair in self.thoughts + self.sections for marker in pair if marker]
         return (*paired, *self.openers, *self.inner, *sorted(self.ends))
 

@@ -25,9 +25,10 @@ class Piece(NamedTuple):
 
 
 class Parser:
-    """`constraint` says that a grammar may have forced a bare answer, whatever the prompt opened.
+    """Splits one turn into pieces. Once joined, they are the same however the text was split.
 
-    The pieces are the same, once joined, however the text is split.
+    `constraint` says what a grammar may have forced the answer to be. Such an answer can start at
+    once, even if the prompt has opened a thought.
     """
 
     def __init__(
@@ -35,7 +36,8 @@ class Parser:
     ) -> None:
         self.thinking = False
         self.problem: str | None = None  # why the calls are unusable; nothing follows it
-        self.idle_unless: frozenset[str] | None = None  # other text need not be fed
+        # While this is set, text without these characters is plain content and need not be fed.
+        self.idle_unless: frozenset[str] | None = None
         self._family = family
         self._constraint = constraint
         self._verbatim = constraint in ("json", "text")
@@ -43,7 +45,7 @@ class Parser:
         self._calls = CallReader(family, tools, self._source, self._emit)
         self._pieces: list[tuple[Kind, list[str]]] = []
         self._settled = 0  # the offset up to which all is decided
-        self._prose_until = 0  # up to this offset, markup was tried and failed
+        self._prose_until = 0  # text before this offset failed to parse as markup, so it is prose
         self._said = ""  # the last characters of the content
         self._stops: MarkerSet | None = None  # set while content is passing through
         self._reading = self._turn(opening(family, prompt))
@@ -70,7 +72,7 @@ class Parser:
         return self._take_pieces()
 
     def close(self) -> None:
-        """Both refer back to the parser, which would leave it to the garbage collector."""
+        """Breaks two reference cycles: the reading and the call reader refer back to the parser."""
         self._reading.close()
         del self._calls
 
@@ -110,7 +112,7 @@ class Parser:
         yield from source.until(spellings(), lambda _: self._emit("content", ""))
 
     def _lead(self, gap: str, blank: str) -> str:
-        """What stays of the whitespace around markup: indentation, or what parts two texts."""
+        """The whitespace to keep after markup: an indent, or the gap between two texts."""
         if not self._said:
             return blank.rpartition("\n")[2] if "\n" in blank and not self._verbatim else ""
         # Without a space, the two texts could join into a marker.
@@ -118,7 +120,10 @@ class Parser:
         return blank or gap or (" " if joins else "")
 
     def _content(self) -> Reading[str]:
-        """Only when calls are expected does a newline wait to see if a marker follows it."""
+        """Passes on text up to the next marker.
+
+        If tools are offered, a newline is held back until it is clear that no marker follows it.
+        """
         markers = () if self._verbatim else self._family.reserved
         framed = self._calls.tools and not self._family.headers
         self._stops = _with_newlines(markers) if framed else spellings(*markers)
@@ -214,7 +219,7 @@ class Parser:
         return bool((yield from self._source.peek(START, CHANNEL, *recipients)))
 
     def _message(self) -> Reading[bool]:
-        """Read a Harmony header, and its message unless that is content, which stays unframed."""
+        """Read a Harmony header and its message. A message that is content is left for `_turn`."""
         source, calls = self._source, self._calls
         header = yield from source.before(MESSAGE, END)
         whole = yield from source.take(MESSAGE)

@@ -54,7 +54,7 @@ def copy_json(source: Source, sink: Sink) -> Reading[None]:
 
 def _copy_string(source: Source, sink: Sink) -> Reading[None]:
     while True:
-        # Models write raw newlines in strings, and those can mean only one thing.
+        # Models write raw newlines in strings. JSON forbids that, so they are escaped here.
         yield from source.run(_IN_STRING, lambda text: sink(text.translate(_CONTROLS)))
         if not (mark := (yield from source.take('"', '\\"', "\\\\", "\\"))):
             raise Unreadable
@@ -75,7 +75,7 @@ def quote(text: str) -> str:
 
 
 def typed(text: str, types: set[str]) -> str:
-    """Raw text as JSON. It stays a string unless it spells a value that serves better."""
+    """Raw text as JSON. It stays a string unless it spells a value that fits `types` better."""
     literal = _PYTHON.get(text.strip(), text.strip())
     if types == {"string", "null"} and text != "null":
         return quote(text)
@@ -110,7 +110,7 @@ def _from_python(text: str) -> str:
 
 
 def property_types(parameters: Any) -> dict[str, set[str]]:
-    """The JSON types that each declared parameter may have; none where any will do."""
+    """The JSON types that each declared parameter may have. An empty set allows any."""
     return {
         key: _types(schema, parameters)
         for branch in _branches(parameters, parameters)

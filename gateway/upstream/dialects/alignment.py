@@ -1,8 +1,9 @@
 """Matches an engine's text to its tokens, where it sends the two separately.
 
-The text is the truth. A token's own spelling is not: part of a character reads as U+FFFD or as
-nothing, SentencePiece loses a leading space, and a special token is not in the text at all.
-The text is wrong only near split characters, and there the tokens' ids mend it.
+The engine's text is trusted over its spelling of each token. In a token's spelling, part of a
+character reads as U+FFFD or as nothing, and SentencePiece loses a leading space. A special token
+has a spelling, but is not in the text at all. The text itself can be wrong near characters that
+are split over tokens, and there it is mended from the tokens' ids.
 """
 
 import codecs
@@ -14,7 +15,7 @@ from gateway.core.request import BackendCall
 BROKEN = "\ufffd"
 
 _SPECIAL_SHAPE = re.compile(r"<.+>|\[.+\]")
-_MOST_HELD = 32  # tokens, so that a long run of split characters still streams
+_MOST_HELD = 32  # the most tokens that wait, so that a run of split characters still streams
 _STRAY_BYTES = "".join(map(chr, range(0xDC80, 0xDD00)))  # as "surrogateescape" writes them
 
 
@@ -33,9 +34,9 @@ class Aligner:
         self._tokens: list[Token] = []
         self._text = ""
         self._pieces: list[str] = []  # what each waiting token adds, going by its id
-        self._owed = ""  # the same for tokens that could not wait any longer
+        self._owed = ""  # text that is still to come for tokens that could not wait for it
         self._ends_in_ascii = True
-        self._started = call.vocabulary is None  # without one, the start needs no care
+        self._started = call.vocabulary is None  # without a vocabulary, the start cannot be mended
 
     def feed(self, tokens: list[Token], text: str, end: Cause | None) -> list[Token]:
         """The tokens whose text is now known."""
@@ -141,7 +142,10 @@ def _add_up(tokens: list[Token], text: str) -> bool:
 
 
 def _prompt_ends_broken(call: BackendCall) -> bool:
-    """vLLM then repeats the whole prompt in its text, and SGLang loses the answer's start."""
+    """Whether the prompt ends in U+FFFD or inside a character.
+
+    vLLM then repeats the whole prompt in its text, and SGLang loses the start of the answer.
+    """
     if (vocabulary := call.vocabulary) is None:
         return False
     last = [id for id in (call.prompt.ids or ())[-16:] if id not in vocabulary.specials]
@@ -150,9 +154,10 @@ def _prompt_ends_broken(call: BackendCall) -> bool:
 
 
 def _garbled(text: str, written: str) -> bool:
-    """SentencePiece reads a whole run of bytes as U+FFFD if one is out of place.
+    """Whether the engine's `text` has U+FFFD where the ids spell real characters.
 
-    One is whenever SGLang's look back at the prompt starts inside a character.
+    SentencePiece decodes a whole run of byte tokens as U+FFFD if one of them is invalid. SGLang
+    causes that when it decodes from a point in the prompt that lies inside a character.
     """
     if text.count(BROKEN) <= written.count(BROKEN):
         return False
@@ -206,7 +211,10 @@ def _size(piece: str) -> int:
 
 
 def _share(tokens: list[Token], text: str) -> None:
-    """Split the bytes by size. That is exact where each U+FFFD stands for one byte."""
+    """Divides the text's bytes among the tokens, in proportion to the sizes of their spellings.
+
+    That is exact where each U+FFFD stands for one byte.
+    """
     data = text.encode()
     sizes = [_size(token.text) or 1 for token in tokens]
     total = sum(sizes)

@@ -1,4 +1,4 @@
-"""What a dialect is: the translation between one engine's wire format and the gateway's types."""
+"""What a dialect is: the translation between one engine's HTTP API and the gateway's types."""
 
 import re
 from abc import ABC, abstractmethod
@@ -18,7 +18,10 @@ Fetch = Callable[[str, Json | None], Awaitable[Any]]
 
 @dataclass(frozen=True, slots=True)
 class Capabilities:
-    """What an engine does as OpenAI means it. The gateway does, names or refuses the rest."""
+    """What an engine can do in the way that OpenAI means it.
+
+    Anything else the gateway does itself, names in x-gateway-ignored, or refuses.
+    """
 
     hints: frozenset[str]  # the `Sampling` values that it honours, beside temperature
     token_ids: bool = False  # takes prompts as ids
@@ -36,8 +39,8 @@ class Capabilities:
     json_schema: bool = False
     adapters: bool = False
     needs_limit: bool = False  # cannot be told to use the rest of the context
-    whole_needs_logprobs: bool = False  # without them, only a stream shows its tokens
-    round_tokens: int | None = None  # the most that one call asks for; the gateway asks for more
+    whole_needs_logprobs: bool = False  # an unstreamed reply lists tokens only with logprobs
+    round_tokens: int | None = None  # most tokens per call; a longer answer takes several calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +58,7 @@ class Facts:
     template: str | None = None
     bos: str | None = None
     eos: str | None = None
-    adds_bos: bool | None = None  # only where the backend cannot tokenize a probe
+    adds_bos: bool | None = None  # used only if the backend has no route that tokenizes
     encoder_decoder: bool = False  # the answer is not a continuation of the prompt
     triggers: tuple[str, ...] = ()  # prompt text that makes it fetch or expect media
     dropped: frozenset[str] = frozenset()  # control tokens that leave no trace in its answers
@@ -69,7 +72,7 @@ class Wanted:
     model: str | None = None  # `backend_model`
     name: str | None = None
     context: int | None = None
-    known: Facts | None = None  # spares the costly questions while the model stays the same
+    known: Facts | None = None  # lets a check skip costly requests while the model is the same
 
 
 class Decoder(ABC):
@@ -123,7 +126,10 @@ class Dialect(ABC):
         """The fields that make the engine follow a format. May be slow."""
 
     def constraint_after(self, format: Format, written: str) -> Json | None:
-        """The same for what follows `written`: empty if nothing may, and None if it cannot say."""
+        """The fields that constrain the rest of an answer that begins with `written`.
+
+        Empty if the answer is already complete, and None if the rest cannot be constrained.
+        """
         return None
 
     @abstractmethod
@@ -134,11 +140,11 @@ class Dialect(ABC):
         """What a reply other than 200 means. `reply` is its JSON, or else its text."""
 
     def advice(self) -> list[str]:
-        """The flags that this server lacks, as far as it shows: one sentence each, with why."""
+        """One sentence for each flag that this server is seen to lack, saying why it matters."""
         return []
 
     def scoring_flag(self) -> str | None:
-        """The flag that it needs to give prompt logprobs, where no route shows if it has it."""
+        """The flag that the server needs for prompt logprobs, if no route shows that it is set."""
         return None
 
     async def tokenize(self, fetch: Fetch, text: str, plain: bool = False) -> list[int] | None:
@@ -182,7 +188,7 @@ def notices(dialect: Dialect, scores: bool | None = None) -> list[str]:
 
 
 def choose_model(served: Sequence[str], wanted: Wanted, default: str | None) -> str:
-    """The one that `backend_model` names, else the one that `name` does, else the default."""
+    """The model that `backend_model` names, or else the one that `name` names, or the default."""
     for choice in (wanted.model,) if wanted.model else (wanted.name, default):
         if choice is not None and choice in served:
             return choice
@@ -200,7 +206,7 @@ def model_cards(listing: Any, owner: str) -> dict[str, Json]:
 
 
 def last_part(path: str) -> str:
-    """What replicas have in common, wherever each keeps its weights."""
+    """The last part of a path, which replicas share even if their weights are in other folders."""
     return re.split(r"[/\\]", path.rstrip("/"))[-1]
 
 
@@ -217,13 +223,13 @@ _ADDRESS = re.compile(
 
 
 def refusal(message: str, param: str | None = None) -> GatewayError:
-    """The backend's word on a caller's mistake, less anything that looks like an address."""
+    """A 400 with the backend's own message, from which anything like an address is removed."""
     reason = _ADDRESS.sub("[address]", message.strip().partition("\n")[0][:300])
     return invalid(param, f"The backend refused the request: {reason}")
 
 
 def looping() -> GatewayError:
-    """Not a fault of the replica: the prompt made the model do it, and would do so anywhere."""
+    """The model repeated itself. Not a `BackendFault`, since any replica would do the same."""
     return GatewayError(
         "backend_error",
         "The backend gave up because the model kept repeating itself. Change the prompt, or "

@@ -81,7 +81,8 @@ class LlamaCpp(Dialect):
             names = list(cards)
             routed = choose_model(names, wanted, names[0] if len(names) == 1 else None)
             if cards[routed]["status"]["value"] != "loaded":
-                # Asking about it loads it. Checks must not bring back what the router unloaded.
+                # Asking the router about a model loads it. A health check must not reload a model
+                # that the router has unloaded.
                 if known and known.extra["routed"] == routed and props["models_autoload"]:
                     return cls(known)
                 await _routed_props(fetch, routed)
@@ -119,16 +120,16 @@ class LlamaCpp(Dialect):
             "frequency_penalty": sampling.frequency_penalty,
             "presence_penalty": sampling.presence_penalty,
             "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
-            # At the end of a grammar it would leave no token to choose, and the server aborts.
+            # A finished grammar allows only the end token. Banning that too aborts the server.
             "ignore_eos": sampling.ignore_eos and not call.constraint,
             "n_probs": max(1, call.top_logprobs) if call.logprobs else 0,
-            "return_progress": call.stream,  # tells the cache's share before any stop can come
+            "return_progress": call.stream,  # gives cached_tokens early, in case a stop comes
             "return_tokens": True,
             "response_fields": _REPLY_FIELDS,
         }
         if sampling.logit_bias:
             body["logit_bias"] = list(sampling.logit_bias.items())
-        if call.markers:  # else those that the GGUF file calls control tokens have no text
+        if call.markers:  # without this, markers that are control tokens arrive with no text
             body["preserved_tokens"] = call.markers
         switched_off = self.facts.extra.get("switched_off", {})
         return "/completion", self._addressed(body | switched_off | (call.constraint or {}))
@@ -156,7 +157,7 @@ class LlamaCpp(Dialect):
         return str(reply["content"]) if reply else None
 
     async def special_tokens(self, fetch: Fetch) -> dict[int, str]:
-        """No route lists them, but they are the ids that plain text cannot produce."""
+        """No route lists special tokens, so this finds the ids that plain text cannot produce."""
         everything = await self.detokenize(fetch, list(range(self.facts.extra["vocabulary"])))
         candidates = dict.fromkeys(_BRACKETED.findall(everything or ""))
         if not candidates:
@@ -191,7 +192,7 @@ async def _routed_props(fetch: Fetch, routed: str) -> Any:
 
 
 async def _drafts(fetch: Fetch, routed: str | None) -> bool:
-    """Only /slots tells. It may be switched off, or slow on a busy server."""
+    """Whether it uses speculative decoding. Only /slots says so, which may be off or slow."""
     with suppress(BackendFault):
         slots = await fetch(f"/slots{_query(routed)}", None)
         return isinstance(slots, list) and any(slot.get("speculative") for slot in slots)
@@ -208,7 +209,7 @@ def _described(props: Json, meta: Json, routed: str | None) -> Facts:
     return Facts(
         model_id=name,
         version=str(props.get("build_info", "unknown")),
-        # It gives no checksum; these tell quantizations apart.
+        # The server gives no checksum, but these two numbers tell quantizations apart.
         revision=f"{meta['n_params']}-{meta['size']}" if "size" in meta else None,
         dtype=props.get("model_ftype"),
         context=defaults["n_ctx"],
@@ -248,7 +249,7 @@ def _drafted() -> GatewayError:
 
 
 class _Decoder(Decoder):
-    """An entry is one piece of whole characters. It names only the last of its tokens."""
+    """Each entry holds whole characters, so it may span several tokens. It has the last's id."""
 
     def __init__(self, call: BackendCall) -> None:
         super().__init__(call)

@@ -34,12 +34,12 @@ from gateway.upstream.dialects.base import (
     status_error,
 )
 
-# The server's own default depends on its memory, and no route tells it. This is the lowest.
+# Ollama's default context depends on its memory, and no route reports it. It is at least this.
 DEFAULT_CONTEXT = 4096
 
 _FIRST_WITH_LOGPROBS = (0, 12, 11)
 _FIRST_ON_LLAMA_SERVER = (0, 30, 0)
-# Control tokens of gpt-oss, which llama.cpp makes an exception for.
+# Control tokens of gpt-oss. Unlike other control tokens, llama.cpp keeps them in the text.
 _ALWAYS_WRITTEN = {"<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>"}
 _CAUSES: dict[str, Cause] = {"stop": "eos", "length": "length"}  # it is given no stops
 _RANDOM_SEED = 2**32 - 1
@@ -69,7 +69,8 @@ class Ollama(Dialect):
 
     @classmethod
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
-        # Its other two penalties count the prompt, and only the last 64 tokens.
+        # Its frequency and presence penalties are not OpenAI's: they count the prompt too, and
+        # look at only the last 64 tokens.
         hints = {"top_p", "top_k", "min_p", "seed"}
         if version >= _FIRST_ON_LLAMA_SERVER:  # until then, one of its two runners ignores these
             hints |= {"typical_p", "repetition_penalty"}
@@ -120,7 +121,8 @@ class Ollama(Dialect):
             "seed": -1 if sampling.seed is None else sampling.seed % _RANDOM_SEED,
             "stop": [],  # clears the model's own
         }
-        # llama.cpp's NaN arrives as 0, and only two certain tokens in one place give it away.
+        # On llama.cpp's server, NaN arrives as a logprob of 0. Asking for two alternatives reveals
+        # it, because two tokens cannot both be certain.
         least = 2 if call.logprobs and self.on_llama_server else 0
         body = {
             "model": self.facts.model_id,
@@ -128,7 +130,7 @@ class Ollama(Dialect):
             "raw": True,
             "stream": call.stream,
             "truncate": False,  # else a long prompt loses its middle in silence
-            "shift": False,  # and a long answer its context
+            "shift": False,  # else a long answer loses the start of its context
             "think": False,  # else thoughts are taken out of the text, even in raw mode
             "logprobs": call.logprobs,
             "top_logprobs": max(least, call.top_logprobs),
@@ -169,7 +171,7 @@ def _on_llama_server(facts: Facts) -> bool:
 
 
 def _described(facts: Facts, shown: Json, context: int | None) -> Facts:
-    """Its `template` is of use only where it is Jinja, as it may be from 0.30. The rest is Go."""
+    """Adds what /api/show says. Its template is used only if it is Jinja (from 0.30), not Go."""
     info = shown.get("model_info") or {}
     stored = _STORED_CONTEXT.search(shown.get("parameters") or "")
     context = context or (int(stored[1]) if stored else DEFAULT_CONTEXT)
@@ -233,7 +235,7 @@ class _Decoder(Decoder):
 
     def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:
         step = self.event(reply)
-        if not step.end:  # nothing else makes it answer `done: false` here
+        if not step.end:  # an unstreamed reply has `done: false` only if the model looped
             raise looping()
         return step
 
@@ -252,6 +254,6 @@ class _Decoder(Decoder):
 
 
 def _token(entry: Json) -> Token:
-    """Its `bytes` are of no use: for part of a character they spell U+FFFD."""
+    """The entry's `bytes` are not used, because for part of a character they spell U+FFFD."""
     top = [_token(one) for one in entry.get("top_logprobs") or ()]
     return Token(entry["token"], None, logprob(entry["logprob"]), top=top)

@@ -46,7 +46,8 @@ _NO_LOGPROBS = (
 )
 _EVERY_TOKEN = 2**30  # the `top_k` that it takes to mean no limit
 
-# What the dialect needs of /server_info, which has to wait for the scheduler.
+# What the dialect keeps of /server_info. That route waits for the scheduler, so it is not asked
+# on every health check.
 _SETTINGS = (
     *("version", "dtype", "revision", "max_req_len", "max_req_input_len"),
     *("speculative_algorithm", "enable_deterministic_inference", "grammar_backend"),
@@ -122,7 +123,7 @@ class SGLang(Dialect):
             self.can = replace(self.can, hints=self.can.hints | {"seed"})
         elif self._server["speculative_algorithm"]:
             self.can = replace(self.can, hints=self.can.hints - {"seed"})
-        # Before, its text is always the whole answer so far, and its ids may be absent or not.
+        # Before 0.5.10, an event's text is always the whole answer so far, and it may have no ids.
         self._ids_follow_text = self._version >= (0, 5, 10)
 
     def advice(self) -> list[str]:
@@ -150,7 +151,7 @@ class SGLang(Dialect):
         return lines
 
     def _needs_logprobs(self, call: BackendCall) -> bool:
-        """Without them, only ids and the vocabulary can tell which tokens were written."""
+        """Logprobs also list the tokens. Without them, that takes ids and the vocabulary."""
         return call.logprobs or call.prefill or not (call.vocabulary and self._ids_follow_text)
 
     def encode(self, call: BackendCall) -> tuple[str, Json]:
@@ -173,7 +174,8 @@ class SGLang(Dialect):
 
     def _parameters(self, call: BackendCall) -> Json:
         sampling = call.sampling
-        # Null fills the context less what the server reserves, which a number may not touch.
+        # The server reserves a little of the context, and refuses a limit that reaches into it.
+        # Null asks for all the room that there is.
         fills = (call.prompt.tokens or 0) + (call.max_tokens or 0) == self.facts.context
         parameters: Json = {
             "max_new_tokens": None if fills else call.max_tokens,
@@ -192,8 +194,9 @@ class SGLang(Dialect):
         }
         if sampling.seed is not None and "seed" in self.can.hints:
             parameters["sampling_seed"] = sampling.seed % 2**63
-            # One limit in a batch makes every row use another sampler, which draws other tokens
-            # from the same seed. A limit that excludes nothing always chooses that one.
+            # If any request in a batch has a top_k, the whole batch uses a different sampler, which
+            # draws other tokens from the same seed. A top_k that excludes nothing makes sure that
+            # a seeded request always gets that sampler.
             if not sampling.top_k:
                 parameters["top_k"] = _EVERY_TOKEN - 1
         elif self._deterministic:  # it would use 42, and every choice would be the same
@@ -225,7 +228,10 @@ class SGLang(Dialect):
 
 
 async def _model_info(fetch: Fetch, known: Facts | None) -> tuple[str, Json | None]:
-    """How its routes' names start, and what this one says. /health would generate a token."""
+    """The prefix of the server's info routes, and the reply of its model_info route.
+
+    This is also the health check, because /health would generate a token.
+    """
     prefixes = ["/", "/get_"]  # the second before 0.5.6
     prefixes.sort(key=lambda prefix: not (known and known.extra["prefix"] == prefix))
     for prefix in prefixes:
@@ -287,7 +293,10 @@ class _Decoder(Decoder):
         return Step(tokens, cause, seen, cached_tokens=meta.get("cached_tokens"))
 
     def _new(self, entries: list[Any], total: int) -> slice:
-        """Each list is judged alone: 0.5.10 repeats the logprobs while it sends only new text."""
+        """The new part of a list, which may hold the whole answer so far or only what is new.
+
+        Each list is judged on its own: 0.5.10 repeats the logprobs while it sends only new text.
+        """
         return slice(self._count, total) if len(entries) >= total else slice(total - self._count)
 
     def whole(self, reply: Any, headers: Mapping[bytes, bytes]) -> Step:

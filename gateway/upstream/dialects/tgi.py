@@ -26,9 +26,10 @@ from gateway.upstream.dialects.base import (
 )
 from gateway.upstream.dialects.framing import parse_json
 
-# From 3.1.1 TGI cuts a longer call into rounds of this size, and resubmits the text. It loses a
-# round that ends inside a character, and restarts the grammar. 3.0 does the same without a limit,
-# and with one reserves all of it. So from 3.0 the gateway makes the rounds itself.
+# From 3.1.1, TGI cuts a longer call into rounds of this many tokens, and sends itself the text so
+# far. It loses a round that ends inside a character, and restarts the grammar in each round.
+# 3.0 does the same if a call has no token limit, and if it has one, reserves memory for all of it.
+# So from 3.0 the gateway asks for one round at a time, and continues the answer itself.
 ROUND = 1024
 
 _SEQ2SEQ_TASKS = ("text2text-generation", "translation", "summarization")
@@ -219,9 +220,9 @@ def _bounded(given: Sequence[Token] | None) -> list[Token]:
 class _Mender:
     """Spells from their ids the characters that TGI garbles or loses.
 
-    TGI gives tokens no text while it would end in U+FFFD, and then gives it all to the next one.
-    If that is a special token, or none comes, the text is lost. With SentencePiece, whole
-    characters that follow the prompt can also arrive as U+FFFD.
+    As long as the text would end in U+FFFD, TGI sends tokens with no text. It then gives all of
+    that text to the next token. If that is a special token, or if none comes, the text is lost.
+    With SentencePiece, whole characters that follow the prompt can also arrive as U+FFFD.
     """
 
     def __init__(self, vocabulary: Spelling) -> None:

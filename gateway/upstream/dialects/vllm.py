@@ -41,7 +41,7 @@ _RUST = "vllm-frontend-rs"  # the `owned_by` of the Rust front end
 
 @dataclass
 class _Seen:
-    """What only an answer shows of a server's flags. It is no part of what the server is."""
+    """What answers have shown of a server's flags. It is left out when `Facts` are compared."""
 
     omits_cached_tokens: bool = field(default=False, compare=False)
 
@@ -113,7 +113,7 @@ class Vllm(Dialect):
         return lines
 
     def _needs_logprobs(self, call: BackendCall) -> bool:
-        """Without them, only ids and the vocabulary can tell which tokens were written."""
+        """Logprobs also list the tokens. Without them, that takes ids and the vocabulary."""
         return call.logprobs or call.vocabulary is None or not self._gives_ids
 
     def encode(self, call: BackendCall) -> tuple[str, Json]:
@@ -169,7 +169,7 @@ class Vllm(Dialect):
         if status == 404 and "The model `" in message and f"`{self.facts.model_id}`" not in message:
             return invalid("adapter_id", "The backend has no such adapter. Load it there first.")
         if "does not support grammar specifications" in message:
-            # Nothing else shows which grammar backend it has. The retry is written anew.
+            # Only this error shows which grammar backend it has. The retry gets a new constraint.
             self.facts = replace(self.facts, extra={**self.facts.extra, "gbnf": False})
             return backend_error("takes no grammars, so it will get JSON schemas from now on")
         return _error(status, message)
@@ -195,7 +195,7 @@ def _error(status: int, message: str) -> GatewayError:
         return prompt_too_long(found[2], int(found[1]) - (found[1] == found[2]))
     if found := _FILLS_CONTEXT.search(message):
         return prompt_too_long(found[1], int(found[2]) - 1)
-    if message.startswith("max_tokens must be at least 1"):  # it lowered ours to the room left
+    if message.startswith("max_tokens must be at least 1"):  # it lowered our limit to 0
         full = "The prompt is too long: it leaves no room for an answer. Shorten it."
         return GatewayError("context_length_exceeded", full)
     if found := _OVER_LOGPROBS.search(message):
@@ -282,7 +282,7 @@ class _Decoder(Decoder):
         ids = choice.get("token_ids") or [None] * len(lists["tokens"])
         rows = zip(lists["tokens"], ids, lists["token_logprobs"], strict=True)
         tokens = [Token(text, id, logprob(score)) for text, id, score in rows]
-        if self._rust:  # it writes NaN as the floor, where no token that was chosen can be
+        if self._rust:  # it writes NaN as -9999, which is too unlikely for a token that was chosen
             for token in tokens:
                 token.logprob = None if token.logprob == LOGPROB_FLOOR else token.logprob
         if self.call.top_logprobs:
@@ -312,7 +312,7 @@ def _scored(row: Json) -> Token:
 
 
 def _ranked_logprob(entry: Json) -> float | None:
-    """The Rust front end writes NaN as the floor. Only NaN has no rank, as it equals nothing."""
+    """The Rust front end writes NaN as -9999, like minus infinity. Only NaN has the rank 0."""
     return None if entry.get("rank") == 0 else logprob(entry["logprob"])
 
 
@@ -323,5 +323,5 @@ def _first_piece(prompt: str, others: list[Token]) -> str:
 
 
 def _ranked(tokens: list[Token]) -> list[Token]:
-    """The chosen token is listed first, however unlikely it was."""
+    """Sorts by logprob, because vLLM lists the chosen token first, however unlikely it was."""
     return sorted(tokens, key=lambda token: -(token.logprob or 0))
