@@ -23,7 +23,8 @@ def pytest_xdist_auto_num_workers(config):
     if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
         return None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min((cores or 1) + 1, 8)
+    spare = config.option.tier != "fast"  # where another worker's start-up costs more than it saves
+    return min((cores or 1) + spare, 8)
 
 
 def pytest_ignore_collect(collection_path, config):

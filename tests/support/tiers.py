@@ -5,6 +5,7 @@ is in the default tier.
 """
 
 from fnmatch import fnmatchcase
+from itertools import islice
 from zlib import crc32
 
 from tests.support.backends.engines import ENGINES
@@ -34,15 +35,31 @@ NEEDS_MORE = [
 
 # Each costs seconds, and a quicker test of the same area stays in the default tier.
 SLOW = [
+    "api/test_bad_requests.py::test_a_body_of_millions_of_numbers_is_refused",
+    "api/test_load.py::test_large_refused_requests_do_not_pile_up_in_memory",
+    "api/test_load.py::test_streams_that_end_in_every_way_leave_nothing_behind",
+    "api/test_tgi_routes.py::test_template_inputs_and_the_first_model_as_the_default",
+    "api/test_tracing.py::test_every_process_flushes_at_shutdown",
+    "api/test_tracing.py::test_without_the_extra_start_up_says_what_to_install",
     "fleet/test_benchmarks.py",
+    "fleet/test_pressure.py::test_a_slow_reader_that_leaves_frees_its_backend",
+    "fleet/test_processes.py::test_a_large_reply_that_is_read_late_is_not_cut",
+    "fleet/test_processes.py::test_a_reader_that_never_reads_does_not_hold_up_the_exit",
+    "fleet/test_processes.py::test_workers_finish_their_streams_and_end_with_a_killed_supervisor",
+    "fleet/test_redis_layouts.py::test_a_unix_socket",
     "real/test_agents.py",
     "real/test_doctor.py",
     "real/test_grammar_on_llamacpp.py",
     "real/test_install.py::test_from_a_*",
-    "real/test_llamacpp.py::TestBackend*",
-    "real/test_llamacpp.py::test_nan_weights_are_a_422",
+    "real/test_llamacpp.py",
     "real/test_local_engine.py",
+    "real/test_local_sources.py",
+    "unit/test_grammar_engines.py::test_a_large_schema_still_binds_names_and_types",
+    "unit/test_grammar_engines.py::test_numbers_are_bounded_exactly",
+    "unit/test_grammar_engines.py::test_real_schemas_compile_and_steer",
     "unit/test_grammar_json.py::test_any_schema_is_refused_or_gives_usable_forms",
+    "unit/test_grammar_regex.py::test_garbage_is_compiled_or_refused",
+    "unit/test_grammar_regex.py::test_only_an_engine_that_needs_an_automaton_refuses_a_large_one",
 ]
 
 # In the default tier, although their files are not.
@@ -50,6 +67,27 @@ KEPT = [
     "deploy/test_chart.py::test_every_value_is_in_the_schema_the_tests_and_the_manual",
     "deploy/test_chart.py::test_the_versions_are_the_gateways",
     "deploy/test_monitoring.py::test_the_manual_lists_the_real_alerts",
+    "real/test_llamacpp.py::TestLocal::test_a_schema_is_obeyed",
+    "real/test_llamacpp.py::TestLocal::test_logprobs",
+    "real/test_llamacpp.py::TestLocal::test_the_question_gets_a_clean_answer_and_true_usage",
+    "real/test_local_sources.py::test_choice_of_file",
+    "real/test_local_sources.py::test_no_clear_choice_is_an_error",
+]
+
+# Each case of these costs much, and is like the others: another seed, say. Only one case runs.
+ONE_CASE = [
+    "api/test_cache.py::test_any_difference_in_the_payload_is_another_entry",
+    "api/test_doctor.py::test_the_last_line_serves_the_backend_and_holds_no_secret",
+    "api/test_redis.py::test_another_gateway_shares_entries_unless_its_answers_differ",
+    "api/test_start_up.py::test_a_wrong_command_says_what_to_change",
+    "api/test_start_up.py::test_the_gateway_starts_before_its_backend_and_says_how_to_ask",
+    "fleet/test_pressure.py::test_a_slow_reader_slows_its_own_backend_stream",
+    "fleet/test_processes.py::test_sigterm",
+    "fleet/test_redis_layouts.py::test_a_cluster_that_loses_a_node",
+    "fleet/test_redis_layouts.py::test_one_server",
+    "fleet/test_redis_layouts.py::test_sentinel_failover",
+    "unit/test_cleaner.py::test_any_split_gives_the_answer_that_the_rules_give",
+    "unit/test_grammar_regex.py::test_every_form_means_the_same",
 ]
 
 # These check what a dialect sends or reads, so the default tier runs each on every engine.
@@ -64,10 +102,31 @@ ENGINE_MATTERS = [
 
 # The fast tier is the default tier's part of these. None needs Redis or a model.
 FAST = [
+    "api/test_contract_formats.py",
     "api/test_contract_sampling.py",
     "api/test_contract_text.py",
+    "api/test_responses.py",
     "api/test_routes.py",
+    "api/test_tools.py",
+    "fleet/test_usage.py",
+    "unit/test_alignment.py",
     "unit/test_cleaner.py",
+    "unit/test_flight.py",
+    "unit/test_framing.py",
+    "unit/test_grammar_json.py",
+    "unit/test_parsing.py",
+    "unit/test_routing.py",
+    "unit/test_settings.py",
+    "unit/test_shape.py",
+    "unit/test_stored_format.py",
+    "unit/test_templates.py",
+    "unit/test_tooling.py",
+    "unit/test_transport.py",
+]
+NOT_FAST = [
+    "unit/test_alignment.py::test_every_whole_character_comes_once_however_the_records_fall",
+    "unit/test_parsing.py::test_any_split_of_a_turn_gives_back_what_was_written",
+    "unit/test_parsing.py::test_garbage_leaks_no_marker_and_passes_no_broken_call",
 ]
 
 # The groups of tests that take longest. They start first, so that the workers end together.
@@ -102,7 +161,8 @@ def select(tier, items):
     for test, cases in by_test.items():
         if _has_test(tier, test):
             on_every_engine = tier == "default" and is_named(test, ENGINE_MATTERS)
-            chosen.update(_covering(cases, on_every_engine))
+            kept = _covering(cases, on_every_engine)
+            chosen.update(islice(kept, 1) if is_named(test, ONE_CASE) else kept)
     return [item for item in items if item in chosen]
 
 
@@ -130,7 +190,7 @@ def in_order_of_starting(items):
 
 
 def _has_test(tier, test):
-    if tier == "fast" and not is_named(test, FAST):
+    if tier == "fast" and (is_named(test, NOT_FAST) or not is_named(test, FAST)):
         return False
     return is_named(test, KEPT) or not is_named(test, NEEDS_MORE + SLOW)
 

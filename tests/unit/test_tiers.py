@@ -11,7 +11,7 @@ from tests.support import tiers
 from tests.support.backends.engines import ENGINES
 from tests.support.gateway import REPOSITORY
 
-TABLES = ["NEEDS_MORE", "SLOW", "KEPT", "ENGINE_MATTERS", "FAST"]
+TABLES = ["NEEDS_MORE", "SLOW", "KEPT", "ONE_CASE", "ENGINE_MATTERS", "FAST", "NOT_FAST"]
 SCRIPTS = [["a"], ["b"], ["c"]]
 
 
@@ -32,15 +32,20 @@ def chosen(tier, file):
     return [item.callspec.params for item in tiers.select(tier, items)]
 
 
-def test_every_name_stands_for_a_test():
-    folder = REPOSITORY / "tests"
-    tests = [
-        f"{path.relative_to(folder).as_posix()}::{name}"
-        for path in folder.rglob("test_*.py")
-        for name in re.findall(r"(?m)^(?:async def|def|class) ([Tt]est\w+)", path.read_text())
-    ]
-    names = [name for table in TABLES for name in getattr(tiers, table)]
-    assert [name for name in names if not any(tiers.is_named(t, [name]) for t in tests)] == []
+def names_in(path):
+    """Methods may be inherited, so each class is given all of its file's."""
+    source, file = path.read_text(), path.relative_to(REPOSITORY / "tests").as_posix()
+    functions = re.findall(r"(?m)^(?:async )?def (test_\w+)", source)
+    classes = re.findall(r"(?m)^class (Test\w+)", source)
+    methods = map("::".join, product(classes, re.findall(r"(?m)^ +def (test_\w+)", source)))
+    return [f"{file}::{name}" for name in (*functions, *methods)]
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_every_name_stands_for_a_test(table):
+    tests = [name for path in REPOSITORY.glob("tests/*/test_*.py") for name in names_in(path)]
+    for name in getattr(tiers, table):
+        assert any(tiers.is_named(test, [name]) for test in tests), name
 
 
 @pytest.mark.parametrize(
