@@ -4,9 +4,10 @@ import json
 import logging
 import shlex
 
-from gateway.api.service import profile_of
 from gateway.config.settings import Settings
 from gateway.pipeline.job import ServedModel
+from gateway.raw.generator import RawGenerator
+from gateway.raw.model.profile import Profile
 
 log = logging.getLogger("gateway")
 
@@ -18,23 +19,29 @@ _POLICIES = {
 
 
 def announce(model: ServedModel, settings: Settings, url: str, store_address: str) -> None:
-    profile, options = profile_of(model), model.options
+    options = model.options
     cache = "off"
     if options.cache != "off":
         cache = f"{store_address}, for {options.cache_ttl:g} s: {_POLICIES[options.cache]}"
-    template = f"from {profile.template_source}"
-    if profile.template is None:
-        template = f"none ({profile.template_source}); chat needs --tokenizer or --chat-template"
-    lines = [
-        f"Model:    {profile.name} (context {profile.context or 'unknown'})",
-        f"Dialect:  {profile.dialect.name} {profile.dialect.facts.version}",
-        f"Template: {template}",
-        f"Cache:    {cache}",
-        f"Try it:   {_curl(profile.name, settings, url, chat=profile.template is not None)}",
-    ]
+    lines, chats = [f"Model:    {model.name}"], True
+    if isinstance(model.generator, RawGenerator):
+        profile = model.generator.ready()
+        lines, chats = _described(profile), profile.template is not None
+    lines += [f"Cache:    {cache}", f"Try it:   {_curl(model.name, settings, url, chats)}"]
     if settings.serves_playground:
         lines.append(f"Or chat:  {url}/playground")
     log.info("\n".join(lines))
+
+
+def _described(profile: Profile) -> list[str]:
+    template = f"from {profile.template_source}"
+    if profile.template is None:
+        template = f"none ({profile.template_source}); chat needs --tokenizer or --chat-template"
+    return [
+        f"Model:    {profile.name} (context {profile.context or 'unknown'})",
+        f"Dialect:  {profile.dialect.name} {profile.dialect.facts.version}",
+        f"Template: {template}",
+    ]
 
 
 def _curl(name: str, settings: Settings, url: str, chat: bool) -> str:

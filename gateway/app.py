@@ -59,6 +59,7 @@ class Gateway:
         self._make_generator = partial(RawGenerator, send=send, metrics=metrics)
         self._tasks: asyncio.TaskGroup | None = None
         self._watchers: dict[Generator, asyncio.Task[None]] = {}
+        self._swapping = asyncio.Lock()
         self._serve(settings, Catalog(settings, self._make_generator))
 
     @property
@@ -87,6 +88,13 @@ class Gateway:
         Running requests finish as they began. Connections, breakers, queues, counters and the
         cache stay, and so do the store, tracing and all that belongs to the listening socket.
         """
+        await asyncio.shield(self._apply_in_turn(settings))  # half a swap would leave no watcher
+
+    async def _apply_in_turn(self, settings: Settings) -> None:
+        async with self._swapping:
+            await self._swap(settings)
+
+    async def _swap(self, settings: Settings) -> None:
         old = self.service.catalog
         new = await asyncio.to_thread(Catalog, settings, self._make_generator, old)
         for model in new.models:
@@ -146,6 +154,7 @@ class Gateway:
         """Waits until each model has been found, or has failed its first health check."""
         generators = [model.generator for model in (catalog or self.service.catalog).models]
         give_up = monotonic() + self.settings.health_timeout
+        await asyncio.sleep(0)  # their watchers start
         while monotonic() < give_up and any(one.is_connecting for one in generators):
             await asyncio.sleep(0.01)
 

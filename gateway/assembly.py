@@ -1,4 +1,4 @@
-"""The one place where stages are put together. Each wraps the one before it in these lists."""
+"""The one place where stages are put together. Each chain is built from the inside out."""
 
 from typing import TYPE_CHECKING
 

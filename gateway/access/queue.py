@@ -9,7 +9,7 @@ from gateway.core.errors import BackendFault
 
 
 class RequestQueue:
-    """So many requests in flight, then a bounded wait in order of arrival, then a 429."""
+    """Runs up to `max_in_flight` requests. More wait in order, within limits, or get a 429."""
 
     def __init__(self, max_in_flight: int) -> None:
         self._size = max_in_flight

@@ -94,8 +94,10 @@ class ResponseFormat(Body):
         schema = self._value(settings, param)
         if self.type == "json_schema" and schema is not None:  # TGI 3.3 wraps it
             schema = schema.get("schema", schema)
-        for other in (self.schema_, self.json_schema and self.json_schema.schema_):  # the last wins
-            schema = other if isinstance(other, dict) else schema
+        # Of several, the one in OpenAI's own place counts. Responses has it beside `type`.
+        flat, nested = self.schema_, self.json_schema and self.json_schema.schema_
+        given = (flat, nested, schema) if param == "text.format" else (nested, flat, schema)
+        schema = next((one for one in given if one is not None), None)
         if schema is None and self.type == "json_object":
             schema = ANY_OBJECT
         if not isinstance(schema, dict):

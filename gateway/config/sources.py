@@ -241,16 +241,26 @@ def _conflicts(settings: Settings) -> Iterable[str]:
     names = [name for model in models for name in (model.name, *model.aliases) if name]
     for place, model in enumerate(models):
         where = f"models[{place}]." if settings.models else ""
-        own = [model.name, *model.aliases]
-        if not (model.backends or settings.local):
-            yield f"{where}backends: give at least one URL"
-        if len(models) > 1 and not model.name:
-            yield f"{where}name: each of several models needs a name"
-        if any(names.count(name) > 1 for name in own if name):
-            yield f"{where}name: a name or alias is used twice"
-        if model.fallback and (model.fallback not in names or model.fallback in own):
-            others = [name for name in names if name not in own]
-            yield f"{where}fallback: name another model{_nearest(model.fallback, others)}"
+        yield from (where + problem for problem in _model_conflicts(model, settings, names))
+    yield from _key_conflicts(settings)
+    if all(model.name for model in models):  # else a backend may yet give the name
+        yield from _unknown_models_of_keys(settings, names)
+
+
+def _model_conflicts(model: ModelOptions, settings: Settings, names: list[str]) -> Iterable[str]:
+    own = [model.name, *model.aliases]
+    if not (model.backends or settings.local):
+        yield "backends: give at least one URL"
+    if len(settings.models) > 1 and not model.name:
+        yield "name: each of several models needs a name"
+    if any(names.count(name) > 1 for name in own if name):
+        yield "name: a name or alias is used twice"
+    others = [name for name in names if name not in own]
+    if model.fallback and model.fallback not in others:
+        yield f"fallback: name another model{_nearest(model.fallback, others)}"
+
+
+def _key_conflicts(settings: Settings) -> Iterable[str]:
     digests = [sha256(key.encode()).hexdigest() for key in settings.api_keys]
     for place, key in enumerate(settings.keys):
         digest = (key.key_sha256 or sha256((key.key or "").encode()).hexdigest()).lower()
@@ -259,6 +269,10 @@ def _conflicts(settings: Settings) -> Iterable[str]:
         digests.append(digest)
         if key.name in (other.name for other in settings.keys[:place]):
             yield f"keys[{place}].name: {key.name!r} is used twice"
+
+
+def _unknown_models_of_keys(settings: Settings, names: list[str]) -> Iterable[str]:
+    for place, key in enumerate(settings.keys):
         for name in key.models or ():
-            if all(model.name for model in models) and name not in names:
+            if name not in names:
                 yield f"keys[{place}].models: there is no model {name!r}{_nearest(name, names)}"

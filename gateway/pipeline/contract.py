@@ -26,7 +26,7 @@ class Contract:
             [one for one in tools.allowed if self._forced or one.get("strict")] if tools else []
         )
         self._arguments = {one["name"]: grammar.compile_check(_arguments(one)) for one in checked}
-        # The backend's grammar. With tools it would rule a call out, so it waits for a second try.
+        # The backend's grammar. With tools it would rule out a call, so a first try goes without.
         self.grammar = _call_format(checked) if self._forced else format
         self.open_first = bool(tools and self._format)
 

@@ -44,16 +44,22 @@ class FallBack:
 
     async def _instead(self, job: Job, fallback: ServedModel, fault: BackendFault) -> Deltas:
         self._metrics.retries(job.model.name, "fallback").inc()
-        job.report.fell_back = True
+        job.report.fell_back, job.report.cache = True, None
         uncached = replace(job, model=fallback, caller=replace(job.caller, cache="bypass"))
         try:
             async with aclosing(self._next(uncached)) as deltas:
                 async for delta in deltas:
                     yield delta
         except GatewayError as error:
-            if error.status == 400:  # what only the fallback refuses is not the caller's mistake
-                raise fault from None
-            raise
+            if not _first_fault_says_more(fault, error):
+                raise
+            job.report.fell_back, job.report.model = False, job.model.name
+            raise fault from None
+
+
+def _first_fault_says_more(fault: BackendFault, error: GatewayError) -> bool:
+    """What only the fallback refuses is not the caller's mistake, and a busy model is not down."""
+    return error.status == 400 or (fault.code == "overloaded" and isinstance(error, BackendFault))
 
 
 def _suits_any_model(request: Request) -> bool:

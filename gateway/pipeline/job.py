@@ -58,7 +58,7 @@ class Plan(Struct):
 
     job: Job
     generation: Generation
-    meter: UsageMeter  # what the generation counts on
+    meter: UsageMeter  # where the generation counts its tokens
     cache_key: str | None  # None if the answer may not be cached
     first_attempt: int = 0  # 1 when a shared stream has used up the first try at the format
 

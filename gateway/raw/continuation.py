@@ -20,7 +20,6 @@ class Transcript:
         self.text = bytearray()
         self.ids: array[int] | None = array("I")
         self.partial: list[Token] = []
-        self.last: Token | None = None
 
     def add(self, step: Step) -> None:
         """Holds back the leading bytes of a character: a continuation would write them again."""
@@ -32,7 +31,6 @@ class Transcript:
                 break
             self.partial.insert(0, tokens.pop())
         for token in tokens:
-            self.last = token
             self.count += token.span
             self.text += token.text.encode()
             if token.id is None or token.span != 1:

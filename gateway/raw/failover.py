@@ -6,7 +6,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from gateway.core.errors import BackendFault, BrokenOff, backend_error
-from gateway.core.events import Cause, Step, Steps
+from gateway.core.events import Cause, Step, Steps, Token
 from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
 from gateway.core.request import BackendCall, Prompt, Sampling
@@ -14,7 +14,7 @@ from gateway.core.trace import AttemptRecord
 from gateway.raw.continuation import Transcript, call_for_rest, next_round
 from gateway.raw.output.stops import passed_over
 from gateway.raw.prepared import Prepared
-from gateway.upstream.attempts import Retries
+from gateway.upstream.retries import Retries
 from gateway.upstream.sending import Dispatch
 
 
@@ -65,9 +65,12 @@ class _Answer:
     def note(self, step: Step, current: BackendCall) -> None:
         if current is not self._call:  # a continuation counts the answer so far as its prompt
             step.prompt_tokens = step.cached_tokens = None
-            step.seed = step.seed and self._call.sampling.seed  # not the round's own
+            step.seed = step.seed and self._call.sampling.seed  # the caller's, not this round's
         if step.end == "stop" and current.stops and not current.constraint:
             step.end = None  # it may have been inside a thought; the reader will then ask for more
+        if step.paused and step.tokens and self._is_unknown_special(step.tokens[-1]):
+            # TGI calls even an end token `length` here. The next round writes it again, and tells.
+            step.tokens.pop()
         if current.stream or current is not self._call or not step.end:
             self._transcript.add(step)
 
@@ -80,8 +83,6 @@ class _Answer:
     async def after_pause(self) -> BackendCall | Cause:
         transcript = self._transcript
         transcript.partial = []
-        if self._may_have_ended():
-            return "eos"
         if transcript.count == self._count_at_last_pause:  # the next round would be no different
             return "length"
         self._count_at_last_pause = transcript.count
@@ -108,11 +109,9 @@ class _Answer:
         continues = not (self._call.constraint or profile.encoder_decoder)
         return continues and profile.backends.options.failover
 
-    def _may_have_ended(self) -> bool:
-        """TGI reports an end token that closes a round as `length`, and it may be unknown here."""
-        profile, last = self._prepared.profile, self._transcript.last
-        unknown = not profile.tokenizing.vocabulary
-        return bool(unknown and last and last.special and last.text not in self._call.markers)
+    def _is_unknown_special(self, token: Token) -> bool:
+        known = self._prepared.profile.markers.ends
+        return token.special and token.text not in known and token.logprob is not None
 
     async def _rest(self) -> BackendCall | Cause | None:
         transcript, limit = self._transcript, self._call.max_tokens

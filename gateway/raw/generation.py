@@ -21,7 +21,7 @@ class RawGeneration:
         self.prompts: Sequence[RawPrompt] = prepared.prompts
         self.fingerprint = prepared.profile.fingerprint
         if self.sampling.ignore_eos or self.sampling.min_tokens:
-            self.fingerprint += "+length"  # other entries have these fields too, to no effect
+            self.fingerprint += "+length"  # 0.1.0 ignored these, so its entries must not match
         self._prepared = prepared
         self._meter = meter
         self._calls: list[BackendCall] = []  # one for each prompt

@@ -14,14 +14,14 @@ from gateway.core.request import Request
 from gateway.core.usage import UsageMeter
 from gateway.raw.generation import RawGeneration
 from gateway.raw.model.files import HubUnreachable, ModelFiles, load_files
-from gateway.raw.model.profile import Profile, build_profile, choose_template
+from gateway.raw.model.profile import Profile, build_profile, carried_over, choose_template
 from gateway.raw.prepared import prepare
 from gateway.telemetry.metrics import Metrics
-from gateway.upstream.attempts import Backends
 from gateway.upstream.dialects.base import Dialect, Facts, notices
 from gateway.upstream.fitting import in_common
 from gateway.upstream.pool import Pool
 from gateway.upstream.replica import MALFORMED, Replica, identify
+from gateway.upstream.retries import Backends
 from gateway.upstream.sending import CallStage
 
 log = logging.getLogger("gateway")
@@ -35,9 +35,13 @@ class RawGenerator:
     ) -> None:
         """Reads the files that the settings name, so that a wrong one stops start-up."""
         self.options = options
-        inherited = previous.pool if isinstance(previous, RawGenerator) else None
-        self.pool: Pool = inherited if inherited and inherited.suits(options) else Pool(options)
+        self.pool: Pool = Pool(options)
         self.profile: Profile | None = None
+        if isinstance(previous, RawGenerator) and previous.pool.suits(options):
+            self.pool = previous.pool
+            # So the model stays ready even while its backends are away.
+            self.profile = previous.profile and carried_over(previous.profile, options)
+        self._took_over = self.profile is not None
         self._send = send
         self._metrics = metrics
         self._kinds: list[Facts] = []  # of the replicas that the profile was built for
@@ -65,6 +69,8 @@ class RawGenerator:
     @property
     def is_connecting(self) -> bool:
         replicas = self.pool.replicas
+        if self._took_over and not all(replica.checked for replica in replicas):
+            return True  # the next settings may keep only the replicas that these have added
         away = replicas and all(replica.checked and replica.problem for replica in replicas)
         return not (self.profile or away)
 
@@ -83,6 +89,8 @@ class RawGenerator:
     async def watch(self, found: Callable[[], None]) -> NoReturn:
         checked = asyncio.Event()
         self.pool.configure(self.options)
+        for replica in self.pool.replicas:  # what an earlier watch found may be long past
+            replica.checked = False
         self._publish_health()  # a DNS name that never resolves leads to no check
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.pool.watch(checked.set))

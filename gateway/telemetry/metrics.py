@@ -48,12 +48,12 @@ class Metrics:
         errors = counter("gateway_errors", "Errors, those inside streams too.", "model", "code")
         duration = seconds("gateway_request_duration_seconds", "Whole requests.", "route", "model")
         first_token = seconds("gateway_time_to_first_token_seconds", "Streamed requests.", "model")
-        tokens = counter("gateway_tokens", "Tokens served, cached ones too.", "model", "kind")
+        tokens = counter("gateway_tokens", "Tokens in requests' usage.", "model", "kind")
         results = counter("gateway_cache", "Cache results.", "model", "result")
         repairs = counter("gateway_repairs", "Answers that needed a repair.", "model", "kind")
         retries = counter("gateway_retries", "Backend failures worked around.", "model", "kind")
         self.in_flight = total("gateway_requests_in_flight", "Open requests.")
-        queued = total("gateway_requests_queued", "Waiting for admission.", "model")
+        queued = total("gateway_requests_queued", "Waiting in the model's queue.", "model")
         self._replicas = Gauge(
             "gateway_replicas",
             "Replicas by health.",

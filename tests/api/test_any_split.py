@@ -11,7 +11,7 @@ from tests.support.agents import ADD, THINKER, call, pieces, tools
 from tests.support.backends.script import Framing
 from tests.support.backends.tgi import Tgi
 from tests.support.model import tiny_model
-from tests.support.served import CHAT, COMPLETIONS, PLAIN, serve, user
+from tests.support.served import CHAT, COMPLETIONS, NO_CACHE, PLAIN, serve, user
 
 TEXT = f"<think>hm</think>So.{call(a=1)}Then € more.{call(a=22)}Done. STOP unseen"
 BODIES = {
@@ -104,6 +104,18 @@ def test_responses_keeps_the_order_in_which_the_model_wrote(running):
     assert said == ["hm", "So.", '{"a": 1}', "Then € more.", '{"a": 22}', "Done."]
     for part in [item["content"][0] for item in streamed["output"] if item["type"] == "message"]:
         assert "".join(entry["token"] for entry in part["logprobs"]) == part["text"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("after", "rest"), [("\nSo.", ["\nSo."]), ("!!x", [])])
+def test_text_that_could_begin_a_stop_stays_before_its_call(running, stream, after, rest):
+    served = running.fresh()
+    served.backend.play(*pieces(f"Let me check.{call(a=1)}{after}", 1))
+    body = BODIES["/v1/responses"] | {"stop": ".!!", "stream": stream}
+    reply = served.gateway.http.post("/v1/responses", json=body, headers=NO_CACHE)
+    output = (events_of(reply)[-1]["response"] if stream else reply.json())["output"]
+    said = [item.get("arguments") or item["content"][0]["text"] for item in output]
+    assert [text.strip() for text in said] == ["Let me check.", '{"a": 1}', *map(str.strip, rest)]
 
 
 def test_a_completions_finish_has_a_chunk_of_its_own(running):

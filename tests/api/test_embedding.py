@@ -76,6 +76,14 @@ def test_under_starlettes_test_client(backend, prefix, with_lifespan):
     eventually(lambda: not backend.connections, "the connections to close")
 
 
+def test_a_backend_that_comes_up_late_is_found(backend):
+    backend.stop()
+    client = TestClient(create_app({"backend": backend.url}))
+    assert client.post(CHAT, json=ASK).status_code == 503
+    backend.start()
+    assert text_of(client.post(CHAT, json=ASK)) == "Hello world"
+
+
 def test_redis_is_reached_from_every_event_loop(backend):
     with run_redis() as redis:
         client = TestClient(mounted({"backend": backend.url, "redis": redis.url}))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.backends.script import Gate
+from tests.support.backends.script import Fault, Gate
 from tests.support.backends.tgi import Tgi
 from tests.support.served import PLAIN, serve_many
 
@@ -22,11 +22,22 @@ def fleet():
 @pytest.mark.parametrize("model", ["no-queue", "short-wait"])
 def test_the_fallback_answers_when_the_queue_is_full(fleet, model, stream):
     served = fleet[model]
+    fleet["spare"].fresh()
     served.backend.play("Busy", Gate())
     with served.open_stream() as busy:
         busy.read_text("Busy")
         answer = served.chat("Another", stream=stream)
     assert (answer.text, answer.headers["x-gateway-fallback"]) == ("Hello world", "spare")
+
+
+def test_a_full_queue_beside_a_failing_fallback_is_still_a_429(fleet):
+    served = fleet["no-queue"]
+    served.backend.play("Busy", Gate())
+    fleet["spare"].backend.play(Fault.ERROR)
+    with served.open_stream() as busy:
+        busy.read_text("Busy")
+        answer = served.chat("Another")
+    assert answer.failure == (429, "overloaded") and "x-gateway-fallback" not in answer.headers
 
 
 def test_fields_that_have_no_effect_are_named(fleet):
@@ -50,3 +61,13 @@ def test_openais_own_field_holds_the_schema(fleet, stray):
     assert served.chat(response_format=wanted).text == "12"
     served.backend.play("true")
     assert served.chat(response_format=wanted).failure == (422, "format_violation")
+
+
+def test_on_responses_that_field_is_beside_the_type(fleet):
+    served = fleet["spare"]
+    stray = {"json_schema": {"schema": {"type": "boolean"}}}
+    wanted = {"type": "json_schema", "name": "n", "schema": {"type": "integer"}} | stray
+    body = {"model": "spare", "input": "Hi", "text": {"format": wanted}}
+    for text, status in (("12", 200), ("true", 422)):
+        served.backend.play(text)
+        assert served.gateway.http.post("/v1/responses", json=body).status_code == status

@@ -12,7 +12,7 @@ from tests.support.model import (
     CHATML,
     END_OF_TEXT,
     END_OF_TURN,
-    SECOND_END,
+    FILENAME,
     chatml,
     tiny_model,
 )
@@ -289,11 +289,19 @@ def test_a_stop_across_two_rounds(fleet, stream):
     assert served.chat(stop="STOP", stream=stream).outcome == (" la" * (ROUND - 1), "stop")
 
 
-@pytest.mark.parametrize("model", [LATEST, f"{LATEST}-bare"])
-def test_an_end_token_on_a_round_boundary_ends_the_answer(fleet, model, stream):
-    served = fleet[model]
-    served.backend.play(*[" la"] * (ROUND - 1), special(SECOND_END, ends=True), "more")
+def test_an_end_token_on_a_round_boundary_ends_the_answer(fleet, stream):
+    served = fleet[LATEST]
+    served.backend.play(*[" la"] * (ROUND - 1), special(END_OF_TURN, ends=True), "more")
     assert served.chat(stream=stream).outcome == (" la" * (ROUND - 1), "stop")
+
+
+@pytest.mark.parametrize("model", [LATEST, f"{LATEST}-bare"])
+@pytest.mark.parametrize("ends", [False, True])
+def test_only_tgi_knows_whether_another_special_token_there_is_an_end(fleet, model, ends, stream):
+    served = fleet[model]
+    ending = [special(FILENAME, ends=ends), "more"]
+    served.backend.play_by(lambda call: [*counting(call, ROUND - 1), *ending])
+    assert served.chat(stream=stream).outcome == (" la" * (ROUND - 1) + "more" * (not ends), "stop")
 
 
 def test_an_early_length_off_the_boundary_is_trusted(fleet):

@@ -112,3 +112,21 @@ async def test_wrong_settings_change_nothing(first, tmp_path):
         with pytest.raises(SetupError, match="tokenizer"):
             await app.apply(backend=first.url, api_key="new", tokenizer=str(tmp_path))
         assert (await app.chat()).status_code == 200
+
+
+async def test_a_model_stays_ready_while_its_backend_is_away(first):
+    async with running(backend=first.url, health_interval=0.02) as app:
+        await app.chat()
+        await asyncio.to_thread(first.stop)
+        await app.apply(backend=first.url, health_interval=0.02, max_queue=1)
+        assert (await app.client.get("/readyz")).status_code == 200
+        assert (await app.chat()).headers["x-cache"] == "hit"
+
+
+async def test_swaps_take_turns_and_outlive_their_callers(first):
+    async with running(backend=first.url) as app:
+        swaps = [asyncio.create_task(app.apply(backend=first.url, retries=n)) for n in range(3)]
+        await asyncio.sleep(0)
+        swaps[0].cancel()
+        await asyncio.gather(*swaps[1:])
+        assert app.gateway.settings.retries == 2 and (await app.chat()).status_code == 200

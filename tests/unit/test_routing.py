@@ -14,8 +14,8 @@ import pytest
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, backend_error
 from gateway.telemetry.metrics import Metrics
-from gateway.upstream import attempts as retrying
 from gateway.upstream import breaker, pool
+from gateway.upstream import retries as retrying
 from gateway.upstream.dialects.base import Facts
 from gateway.upstream.dialects.llamacpp import LlamaCpp
 from gateway.upstream.replica import Replica, identify

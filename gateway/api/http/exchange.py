@@ -20,7 +20,7 @@ from gateway.telemetry.report import Report
 if TYPE_CHECKING:
     from gateway.tracing import RequestSpan
 
-# Most replies are gone by then, and never pay for a task that watches their client.
+# Most replies are sent within this time, so they need no task to watch their client.
 _WATCH_AFTER = 0.025
 _MOST_IGNORED = 16
 _SAFE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")

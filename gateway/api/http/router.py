@@ -43,7 +43,8 @@ class Router:
             await route.handler(self._service, exchange, key)
         except asyncio.CancelledError as cancelled:
             task = asyncio.current_task()
-            if exchange.interruption is None or task is None or task.uncancel():
+            if exchange.interruption is None or task is None or task.uncancel():  # by the server
+                exchange.report.status = exchange.report.status or CLIENT_LEFT
                 raise
             drop_frames(cancelled)
             await self._fail(exchange.interruption, route, exchange)

@@ -17,11 +17,16 @@ from gateway.raw.model.template import ChatTemplate, TemplateInput
 from gateway.raw.model.tooling import Tooling
 from gateway.raw.model.vocabulary import Vocabulary
 from gateway.raw.output.markers import MARKER_SHAPE, Markers
-from gateway.upstream.attempts import Backends
 from gateway.upstream.dialects.base import Dialect, Fetch
+from gateway.upstream.retries import Backends
 
 log = logging.getLogger("gateway")
 
+# The settings that a profile is built from.
+_DESCRIBING = (
+    *("name", "tokenizer", "chat_template", "family", "end_markers", "context_length"),
+    *("defaults", "on_empty", "template_inputs", "nan_check"),
+)
 _PROBE = "Probe: 12 größer"
 _THINKING = re.compile("think|analysis", re.IGNORECASE)
 
@@ -68,6 +73,14 @@ class Profile:
     encoder_decoder: bool  # such a model cannot continue an answer that is added to its prompt
 
 
+def carried_over(profile: Profile, options: ModelOptions) -> Profile | None:
+    """The same profile under other settings, unless they change what it says."""
+    before = profile.backends.options
+    if any(getattr(options, name) != getattr(before, name) for name in _DESCRIBING):
+        return None
+    return replace(profile, backends=replace(profile.backends, options=options))
+
+
 async def build_profile(
     backends: Backends, dialect: Dialect, fetch: Fetch, files: ModelFiles, origin: str
 ) -> Profile:
@@ -88,10 +101,7 @@ async def build_profile(
     markers = _markers(options, files, named, template, spellings, can.marks_specials)
     with_tools = _tool_template(options, files, named) or template
     tooling = Tooling(with_tools, options.family, template) if with_tools else None
-    families = (tooling.family, tooling.call_family) if tooling else ()
-    parsed = {marker for family in families for marker in family.markers}
-    chat_ends = markers.ends.union(*[family.ends for family in families])
-    chat_markers = Markers(chat_ends, markers.stripped, markers.specials, parsed)
+    chat_markers = _chat_markers(markers, tooling)
     triggers = () if files.text_only else facts.triggers
     # A special token that a message spells out must stay text. So ids are sent only if the gateway
     # or the backend can encode such a spelling as ordinary tokens.
@@ -100,9 +110,7 @@ async def build_profile(
     breaker = MARK if sends_ids else ZERO_WIDTH_SPACE
     controls = spellings | set(MARKER_SHAPE.findall(" ".join(markers.stripped)))
     context = min(filter(None, (options.context_length, facts.context)), default=None)
-    encoder_decoder = files.encoder_decoder or facts.encoder_decoder
-    if not (encoder_decoder or can.token_ids or files.vocabulary) and tokenizing.remote:
-        encoder_decoder = await _closes_its_input(dialect, fetch)
+    encoder_decoder = await _is_encoder_decoder(dialect, fetch, files, tokenizing)
     defaults = options.defaults.model_dump(exclude_none=True)
     identity = [
         options.name,  # two backends may both call their weights /data/model
@@ -147,8 +155,21 @@ async def _written_bos(dialect: Dialect, fetch: Fetch, template: ChatTemplate | 
     return opening[0] if len(ids) > 1 and ids[0] == ids[1] else ""
 
 
-async def _closes_its_input(dialect: Dialect, fetch: Fetch) -> bool:
-    """Detects an encoder-decoder model, whose tokenizer puts an end token after any text."""
+def _chat_markers(markers: Markers, tooling: Tooling | None) -> Markers:
+    families = (tooling.family, tooling.call_family) if tooling else ()
+    parsed = {marker for family in families for marker in family.markers}
+    ends = markers.ends.union(*[family.ends for family in families])
+    return Markers(ends, markers.stripped, markers.specials, parsed)
+
+
+async def _is_encoder_decoder(
+    dialect: Dialect, fetch: Fetch, files: ModelFiles, tokenizing: Tokenizing
+) -> bool:
+    if files.encoder_decoder or dialect.facts.encoder_decoder:
+        return True
+    if dialect.can.token_ids or files.vocabulary or not tokenizing.remote:
+        return False
+    # With no files to tell: an encoder's tokenizer puts an end token after any text.
     one, other = [await dialect.tokenize(fetch, text) for text in ("yes", "no")]
     return bool(one and other and one[-1] == other[-1])
 

@@ -143,9 +143,10 @@ class Cleaner:
         self._set_alert()
 
     def _set_alert(self) -> None:
-        initials = self._stops.initials
+        initials, matcher = self._stops.initials, self._stops.matcher
         idle = self._splitter.parser.idle_unless if self._splitter else initials
-        self._alert = None if self._held or idle is None else idle | initials
+        undecided = self._held or (matcher and matcher.released)
+        self._alert = None if undecided or idle is None else idle | initials
 
     def _add_content(self, text: str) -> None:
         matcher = self._stops.matcher
@@ -195,6 +196,8 @@ class Cleaner:
                     self.problem = None  # it lay in text that the stop has cut off
                     return
             elif part := splitter.part(kind, piece):
+                if matcher:  # what it holds was written before this part
+                    self._texts.append(matcher.release())
                 self._close_text()
                 if part.text or kind != "reasoning":
                     self._parts.append(part)

@@ -59,16 +59,23 @@ class Scanner:
 class Ender(Scanner):
     """Ends the text before the first spelling to complete."""
 
+    released = ""  # text before `held` that has been passed on, and could still begin a match
+
     def feed(self, text: str, cuts: list[Cut]) -> str:
-        text = self.held + text
+        text, sent = self.released + self.held + text, len(self.released)
         if found := self.spellings.first_complete(text):
             start, self.match = found
-            self.held = ""
-            cuts.append((0, len(text) - start))
+            self.released = self.held = ""
+            cuts.append((0, len(text) - max(start, sent)))
         else:
             start = self.spellings.open_from(text, len(text))
-            self.held = text[start:]
-        return text[:start]
+            self.released, self.held = text[start:sent], text[max(start, sent) :]
+        return text[sent:start]
+
+    def release(self) -> str:
+        """Passes on what is held. If a match completes later, only its rest is cut."""
+        self.released += self.held
+        return self.flush()
 
 
 class Stripper(Scanner):
