@@ -131,9 +131,12 @@ def test_a_late_failure_is_a_failed_response_that_the_sdk_raises(served):
         for event in served.gateway.openai.responses.create(model="m", input="Hi", stream=True):
             if event.type == "response.output_text.delta":
                 gate.open()
-    served.backend.play("Sure", "!")
+    # Without the gate, a busy gateway reads the whole answer at once, and fails early.
+    served.backend.play("Sure", gate := Gate(), "!")
     body = {"input": "Hi", "stream": True, "text": {"format": {"type": "json_object"}}}
-    last = read_events(served.gateway.http.post(ROUTE, json=body).text)[-1]
+    with served.gateway.http.stream("POST", ROUTE, json=body) as reply:
+        gate.open()
+        last = read_events(reply.read().decode())[-1]
     assert (last["type"], last["error"]["code"]) == ("response.failed", "format_violation")
 
 
