@@ -12,6 +12,7 @@ from tests.support.backends.engines import ENGINES
 
 # Only --all installs what these need: a big program, or the reference environment.
 NEEDS_MORE = [
+    "api/test_releases.py::test_helm_values_give_the_same_objects",
     "api/test_text_generation.py::test_generate*",
     "api/test_text_generation.py::test_alternatives_and_prompt_scores",
     "api/test_text_generation.py::test_chat",
