@@ -37,11 +37,14 @@ def _described(profile: Profile) -> list[str]:
     template = f"from {profile.template_source}"
     if profile.template is None:
         template = f"none ({profile.template_source}); chat needs --tokenizer or --chat-template"
-    return [
+    lines = [
         f"Model:    {profile.name} (context {profile.context or 'unknown'})",
         f"Dialect:  {profile.dialect.name} {profile.dialect.facts.version}",
         f"Template: {template}",
     ]
+    if flag := profile.dialect.scoring_flag():  # no warning, since the server may well have it
+        lines.append(f"Scoring:  of prompts works only if the backend was started with {flag}")
+    return lines
 
 
 def _curl(name: str, settings: Settings, url: str, chat: bool) -> str:

@@ -47,12 +47,17 @@ async def examine(settings: Settings, say: Callable[[str], None]) -> bool:
         works = all(one.gateway.status < 500 for finding in findings for one in finding.trials)
         if not works:
             say("It also failed calls from the gateway. See its log before you serve it.")
-        dialect = generator.ready().dialect
-        scores = await probes.scores_prompts() if dialect.scoring_flag() else None
-        for notice in notices(dialect, scores):
+        for notice in await _notices(generator.ready(), probes):
             say(printable(f"Note: {notice}"))
         say("\n".join(map(printable, _advice(settings, generator.ready()))))
         return works
+
+
+async def _notices(profile: Profile, probes: Probes) -> list[str]:
+    lines, flag = notices(profile.dialect), profile.dialect.scoring_flag()
+    if flag and not await probes.scores_prompts():
+        lines.append(f"It does not score prompts, as evaluation harnesses need. Add {flag}.")
+    return lines
 
 
 def _facts(profile: Profile) -> list[str]:

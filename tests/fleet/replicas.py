@@ -116,7 +116,7 @@ class Flood(Tgi):
     PIECE = "la " * 1000
 
     def __init__(self):
-        super().__init__(context=10**6)
+        super().__init__("2.4.1", context=10**6)  # which takes a long answer in one call
 
     def reset(self):
         super().reset()

@@ -25,9 +25,7 @@ from gateway.core.trace import Trace
 @cache
 def _page() -> tuple[bytes, bytes]:
     """The page, and a policy under which only its own style and script can run."""
-    html = (
-        files("gateway.api.playground.handlers").joinpath("page.html").read_text(encoding="utf-8")
-    )
+    html = files("gateway.api.playground").joinpath("page.html").read_text(encoding="utf-8")
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'"]
     policy += ["form-action 'none'", "frame-ancestors 'none'", "require-trusted-types-for 'script'"]
     for tag, source in re.findall(r"<(style|script)>(.*?)</\1>", html, re.DOTALL):

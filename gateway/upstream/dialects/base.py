@@ -169,22 +169,16 @@ def parse_version(text: str) -> tuple[int, ...]:
     return tuple(int(part or 0) for part in found.groups()) if found else (999,)
 
 
-def notices(dialect: Dialect, scores: bool | None = None) -> list[str]:
-    """What the operator should know of this server: an unchecked version, and missing flags.
-
-    `scores` says whether it scored a prompt, where that has been tried.
-    """
-    version, oldest, lines = dialect.facts.version, dialect.oldest_checked, dialect.advice()
-    if oldest and parse_version(version) < parse_version(oldest):
-        too_old = (
-            f"This {dialect.name} server is version {version}, and the gateway was not checked "
-            f"against any before {oldest}. Upgrade it if you can."
-        )
-        lines = [too_old, *lines]
-    if (flag := dialect.scoring_flag()) and not scores:
-        lead = "It can score prompts" if scores is None else "It does not score prompts. It can"
-        lines = [*lines, f"{lead}, as evaluation harnesses need, only if started with {flag}."]
-    return lines
+def notices(dialect: Dialect) -> list[str]:
+    """What the operator should know of this server: an unchecked version, and missing flags."""
+    version, oldest = dialect.facts.version, dialect.oldest_checked
+    if oldest is None or parse_version(version) >= parse_version(oldest):
+        return dialect.advice()
+    too_old = (
+        f"This {dialect.name} server is version {version}, and the gateway was not checked "
+        f"against any before {oldest}. Upgrade it if you can."
+    )
+    return [too_old, *dialect.advice()]
 
 
 def choose_model(served: Sequence[str], wanted: Wanted, default: str | None) -> str:
