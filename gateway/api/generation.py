@@ -131,8 +131,9 @@ async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
     def encode() -> bytes:
         return orjson.dumps(wire.whole(choices))
 
-    tokens = sum([len(choice.tokens) + len(choice.prefill) for choice in choices])
-    body = await asyncio.to_thread(encode) if tokens > _INLINE_TOKENS else encode()
+    scored = wire.request.logprobs is not None
+    large = scored and sum(len(one.tokens) + len(one.prefill) for one in choices) > _INLINE_TOKENS
+    body = await asyncio.to_thread(encode) if large else encode()
     await exchange.respond(200, body)
 
 

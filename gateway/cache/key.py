@@ -17,6 +17,7 @@ _DELIVERY = ("stream", "stream_options")
 _VERBATIM = frozenset(
     {"schema", "value", "tools", "functions", "structured_outputs", "guided_json"}
 )
+_NESTED = frozenset({dict, list})
 
 
 def cache_key(request: Request, prompts: Sequence[RawPrompt], model: str, caller: str) -> str:
@@ -29,10 +30,10 @@ def cache_key(request: Request, prompts: Sequence[RawPrompt], model: str, caller
 def _canonical(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            name: field if name in _VERBATIM or type(field) is str else _canonical(field)
+            name: field if name in _VERBATIM or type(field) not in _NESTED else _canonical(field)
             for name, field in sorted(value.items())
             if field is not None
         }
-    if isinstance(value, list) and not {dict, list}.isdisjoint(map(type, value)):  # not token ids
+    if isinstance(value, list) and not _NESTED.isdisjoint(map(type, value)):  # not token ids
         return [_canonical(one) if isinstance(one, dict | list) else one for one in value]
     return value

@@ -90,7 +90,10 @@ class Delta(Struct, gc=False):
 
     @property
     def text(self) -> str:
-        return "".join([part.text for part in self.parts if type(part) is Text])
+        parts = self.parts
+        if len(parts) == 1 and type(parts[0]) is Text:
+            return parts[0].text
+        return "".join([part.text for part in parts if type(part) is Text])
 
     @property
     def reasoning(self) -> str:

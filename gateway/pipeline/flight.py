@@ -67,7 +67,8 @@ class Flight:
                     yield self._log[reader.position - 1]
                 elif not self._ended:
                     reader.waiter = self._loop.create_future()
-                    _wake(self._demand)
+                    if self._demand:
+                        _wake(self._demand)
                     await reader.waiter
                 elif isinstance(self._error, GatewayError):
                     raise detached(self._error)
@@ -107,9 +108,10 @@ class Flight:
 
     def _wake_readers(self) -> None:
         for reader in self._readers:
-            if reader.waiter is not None:
-                _wake(reader.waiter)
+            if (waiter := reader.waiter) is not None:
                 reader.waiter = None
+                if not waiter.done():
+                    waiter.set_result(None)
 
     async def _make_room(self) -> None:
         """Wait for the fastest reader, then shrink the log."""

@@ -72,7 +72,8 @@ class _ChoiceWriter:
     def read(self, step: Step) -> Delta | None:
         """The delta to send, if there is one yet. The last one is kept for `finish`."""
         delta, cleaner = self._delta, self.cleaner
-        self._note(step)
+        if step.end or step.prompt_tokens or step.cached_tokens is not None or self.record:
+            self._note(step)
         delta.parts = cleaner.feed(step)
         self._usage.completion_tokens = self._earlier_tokens + cleaner.count
         if self._alternatives is not None:

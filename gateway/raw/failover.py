@@ -31,14 +31,13 @@ async def generate(
         headers = caller.forwarded_headers
         steps = backends.send(Dispatch(replica, current, caller, headers, deadline, record))
         try:
-            async with aclosing(steps):
-                async for step in steps:
-                    answer.note(step, current)
-                    if step.end:
-                        replica.breaker.succeeded()
-                    yield step
-                    if step.end:
-                        return
+            async for step in steps:
+                answer.note(step, current)
+                if step.end:
+                    replica.breaker.succeeded()
+                yield step
+                if step.end:
+                    return
         except BackendFault as fault:
             current = await answer.after_fault(detached(fault), current)
         except GeneratorExit:  # the gateway ended the answer itself
@@ -46,6 +45,8 @@ async def generate(
             raise
         else:
             current = await (answer.after_pause() if step.paused else answer.after_stop())
+        finally:
+            await steps.aclose()
     yield Step([], current)
 
 

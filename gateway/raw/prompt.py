@@ -38,7 +38,10 @@ def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
         messages.append(safe)
         used_tools = used_tools or message["role"] == "tool" or "tool_calls" in message
     given = TemplateInput(
-        messages, protect(chat.variables), chat.add_generation_prompt, chat.continue_final_message
+        messages,
+        chat.variables and protect(chat.variables),
+        chat.add_generation_prompt,
+        chat.continue_final_message,
     )
     if tools or used_tools:
         return profile.tooling.render(given, protect(tools.offered) if tools else ())

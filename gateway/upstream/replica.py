@@ -150,7 +150,7 @@ class Replica:
                 del reply
                 yield step if decoder.typed else _vetted(step)
                 return
-            framer = Framer()
+            framer, idle_timeout = Framer(), options.idle_timeout
             while not finished:
                 chunk = await connection.read(due)
                 records = framer.feed(chunk)
@@ -161,7 +161,8 @@ class Replica:
                     if error is not None:
                         raise error
                     if step.tokens:  # comments and pings do not count as progress
-                        due = min(deadline, monotonic() + options.idle_timeout)
+                        due = monotonic() + idle_timeout
+                        due = due if due < deadline else deadline
                 if not (chunk or finished):
                     raise decoder.cut_off()
         except MALFORMED as error:
@@ -228,21 +229,24 @@ def _vet_tokens(tokens: Sequence[Token]) -> None:
 
 def _decode(decoder: Decoder, records: list[bytes]) -> tuple[Step, Exception | None]:
     """One step for all the records of a read. Tokens before an error still count."""
-    merged = Step([])
+    merged: Step | None = None
     try:
         for record in records:
             step = decoder.event(decoder.parse(record))
             if not decoder.typed:
                 _vetted(step)
-            if merged.tokens:
-                merged.tokens += step.tokens
-                step.tokens = merged.tokens
-            step.prompt_tokens = step.prompt_tokens or merged.prompt_tokens
-            if step.cached_tokens is None:
-                step.cached_tokens = merged.cached_tokens
-            merged = step
+            merged = step if merged is None else _joined(merged, step)
             if step.end or step.paused:
                 break
     except (GatewayError, *MALFORMED) as error:
-        return merged, error
-    return merged, None
+        return merged or Step([]), error
+    return merged or Step([]), None
+
+
+def _joined(earlier: Step, step: Step) -> Step:
+    earlier.tokens += step.tokens
+    step.tokens = earlier.tokens
+    step.prompt_tokens = step.prompt_tokens or earlier.prompt_tokens
+    if step.cached_tokens is None:
+        step.cached_tokens = earlier.cached_tokens
+    return step

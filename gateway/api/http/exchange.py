@@ -171,4 +171,4 @@ class Exchange:
 
 
 def new_id() -> str:
-    return random.randbytes(12).hex()
+    return f"{random.getrandbits(96):024x}"

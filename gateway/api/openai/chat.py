@@ -19,8 +19,6 @@ from gateway.core.messages import Text
 from gateway.core.request import Chat, Json, Request
 from gateway.telemetry.report import Report
 
-# Most chunks are this one, and filling it in costs less than encoding it.
-_TEXT_CHOICE = b'{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 Limit = Annotated[int, Field(ge=1, lt=2**31), Whole]
@@ -67,6 +65,7 @@ class ChatWire(ChoicesWire):
 
     def __init__(self, payload: Json, settings: Settings, report: Report) -> None:
         self._opened = 0  # choices whose first chunk has been sent
+        self._text_event = b""  # most chunks are this one, with their text filled in
         self._queues: dict[int, LogprobQueue] = {}
         super().__init__(payload, settings, report)
 
@@ -113,10 +112,18 @@ class ChatWire(ChoicesWire):
         }
 
     def chunk(self, delta: Delta) -> bytes:
+        parts = delta.parts
+        if self._text_event and len(parts) == 1 and type(parts[0]) is Text and not delta.finish:
+            return self._text_event % orjson.dumps(parts[0].text)
+        return self._events(delta)
+
+    def _events(self, delta: Delta) -> bytes:
         events = b""
         while self._opened <= delta.index:  # OpenAI's SDK needs choices to open in order
             events += self._event(self._opened, {"role": "assistant", "content": ""})
             self._opened += 1
+            if self.request.n == 1 and self.request.logprobs is None:
+                self._text_event = self._template_for_text()
         if self.request.logprobs is None:
             for part in delta.parts:
                 events += self._part(delta.index, part)
@@ -126,9 +133,14 @@ class ChatWire(ChoicesWire):
             events += self._event(delta.index, {}, None, finish_reason(delta.finish))
         return events
 
+    def _template_for_text(self) -> bytes:
+        event = self._event(0, {"content": 0}).replace(b"%", b"%%")
+        before, _, after = event.rpartition(b'"content":0')
+        return before + b'"content":%s' + after
+
     def _part(self, index: int, part: Part) -> bytes:
         if isinstance(part, Text):
-            return self.encoded_event(_TEXT_CHOICE % (index, orjson.dumps(part.text)))
+            return self._event(index, {"content": part.text})
         if isinstance(part, ToolCallPart):
             return self._event(index, {"tool_calls": [{"index": part.index} | _call(part)]})
         return self._event(index, {"reasoning_content": part.text})

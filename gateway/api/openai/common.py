@@ -123,15 +123,12 @@ class ChoicesWire(Wire):
         }
 
     def event(self, choice: Json) -> bytes:
-        return self.encoded_event(orjson.dumps(choice))
-
-    def encoded_event(self, choice: bytes) -> bytes:
         if not self._head:  # encoded once, and not before the model that answers is known
             self._head = (
                 b'data: %s,"choices":[' % orjson.dumps(self._envelope(self.chunk_object))[:-1]
             )
             self._tail = b'],"usage":null}\n\n' if self.include_usage else b"]}\n\n"
-        return self._head + choice + self._tail
+        return self._head + orjson.dumps(choice) + self._tail
 
     def end(self) -> bytes:
         if not self.include_usage:

@@ -40,6 +40,8 @@ class ConstrainedBody(Body):
 
     def format(self, usual: ResponseFormat | None, param: str, settings: Settings) -> Format | None:
         """The request's one format, from these fields or from OpenAI's, which is at `param`."""
+        if _FIELDS.isdisjoint(self.model_fields_set):
+            return usual.format(settings, param) if usual else None
         found = [
             *_formats("guided_", self.guided_json, self.guided_regex, self.guided_choice, settings),
             *(self.structured_outputs.formats(settings) if self.structured_outputs else ()),
@@ -52,9 +54,14 @@ class ConstrainedBody(Body):
         return found[0] if found else None
 
     def ignored(self) -> tuple[str, ...]:
-        options = (self.structured_outputs and self.structured_outputs.model_extra) or {}
+        if not self.structured_outputs:
+            return unknown_fields(self)
+        options = self.structured_outputs.model_extra or {}
         named = [f"structured_outputs.{name}" for name, value in options.items() if value]
         return (*unknown_fields(self), *named)
+
+
+_FIELDS = frozenset(ConstrainedBody.model_fields)
 
 
 def _formats(

@@ -1,6 +1,6 @@
 """Turns one choice's raw tokens into its clean parts, true finish reason and token count."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gateway.core.errors import nan_output
 from gateway.core.events import Cause, Part, Step, Token, join_parts
@@ -61,13 +61,17 @@ class Cleaner:
 
     def feed(self, step: Step) -> Sequence[Part]:
         """Return the parts that are now certain. Once `cause` is set, the answer is over."""
-        for token in step.tokens:
-            if self.count >= self._limit:  # a backend may overshoot
-                self._end("length")
-            else:
-                self._read(token)
+        tokens = iter(step.tokens)
+        text, token = self._read_plain(tokens)
+        if token is None and not step.end:  # as in most steps
+            return [Text(text)] if text else ()
+        self._texts.append(text)
+        while token is not None:
+            self._read(token)
             if self.cause:
                 break
+            text, token = self._read_plain(tokens)
+            self._texts.append(text)
         if step.end and not self.cause:
             self._end(step.end)
         self._close_text()
@@ -80,7 +84,27 @@ class Cleaner:
             return ()
         return self._pending.release(None if self.cause else self._held)
 
+    def _read_plain(self, tokens: Iterator[Token]) -> tuple[str, Token | None]:
+        """The text of the next tokens that nothing could cut or hold, and the token after them."""
+        alert, specials, limit = self._alert, self._markers.specials, self._limit
+        text, count, following = "", self.count, None
+        for token in tokens:
+            piece = token.text
+            unusual = not piece or token.special or token.logprob is None or token.id in specials
+            if unusual or count >= limit or alert is None or not alert.isdisjoint(piece):
+                following = token
+                break
+            text += piece
+            count += token.span
+            if self._pending is not None:
+                self._pending.tokens.append(token)
+        if text:
+            self.count, self._spoke, self._inside_character = count, True, False
+        return text, following
+
     def _read(self, token: Token) -> None:
+        if self.count >= self._limit:  # a backend may overshoot
+            return self._end("length")
         if token.logprob is None:
             raise nan_output()
         self.count += token.span
@@ -89,11 +113,10 @@ class Cleaner:
         piece, specials = token.text, self._markers.specials
         if token.special or (token.id in specials and piece in ("", specials[token.id or 0])):
             self._special(token)
-        elif self._alert is None or not self._alert.isdisjoint(piece):
+        elif piece or self._alert is None:
             self._scan(piece, token.span)
-        else:  # as most tokens do
-            self._texts.append(piece)
         self._inside_character = not (piece or token.special)
+        return None
 
     def _close_text(self) -> None:
         if text := "".join(self._texts):

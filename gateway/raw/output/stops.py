@@ -21,6 +21,11 @@ class Stops:
         self.matcher = Ender(Spellings(sequences)) if sequences else None
         self.ends, self.stripped = markers.end_spellings, markers.stripped_spellings
         self.kept_as_text = markers.parsed  # special tokens that go on to be matched or parsed
+        self.initials = self.stripped.initials
+        if sequences:
+            self._add(sequences, markers)
+
+    def _add(self, sequences: Sequence[str], markers: Markers) -> None:
         if early := [one for one in sequences if one in markers.stripped or markers.inside(one)]:
             inside = {marker for stop in early for marker in markers.inside(stop)}
             self.ends = Spellings([*markers.ends, *early])

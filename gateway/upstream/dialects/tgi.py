@@ -2,12 +2,13 @@
 
 import codecs
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from operator import attrgetter
+from typing import Annotated, Any, Self
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gateway.core.errors import GatewayError, backend_error, prompt_too_long, unsupported
 from gateway.core.events import LOGPROB_FLOOR, MOST, Cause, Natural, Step, Token
@@ -32,6 +33,7 @@ from gateway.upstream.dialects.framing import parse_json
 # So from 3.0 the gateway asks for one round at a time, and continues the answer itself.
 ROUND = 1024
 
+_TEXT = attrgetter("text")
 _SEQ2SEQ_TASKS = ("text2text-generation", "translation", "summarization")
 
 _CAUSES: dict[str, Cause] = {"eos_token": "eos", "stop_sequence": "stop", "length": "length"}
@@ -183,7 +185,7 @@ class _Token(Token, kw_only=True):
     """TGI's fields have the same names, so its JSON is read straight into tokens."""
 
     id: Natural
-    logprob: float | None
+    logprob: Annotated[float, Meta(ge=LOGPROB_FLOOR)] | None
 
 
 class _Details(Struct):
@@ -209,12 +211,14 @@ _Reply = _Record | tuple[_Record]  # some hosts answer as TGI's root route does
 _read = msgspec.json.Decoder(_Reply).decode
 
 
-def _bounded(given: Sequence[Token] | None) -> list[Token]:
-    tokens = list(given or ())
-    for token in tokens:
-        if not (token.logprob is None or token.logprob > LOGPROB_FLOOR):
-            token.logprob = logprob(token.logprob)
-    return tokens
+def _with_usable_logprobs(value: Any) -> Any:
+    """The reply with NaN as null, and minus infinity as the floor."""
+    if isinstance(value, list):
+        return [_with_usable_logprobs(one) for one in value]
+    if not isinstance(value, dict):
+        return value
+    mended = {name: _with_usable_logprobs(one) for name, one in value.items()}
+    return mended | {"logprob": logprob(value["logprob"])} if "logprob" in value else mended
 
 
 class _Mender:
@@ -227,24 +231,24 @@ class _Mender:
 
     def __init__(self, vocabulary: Spelling) -> None:
         self._vocabulary = vocabulary
-        self._held: list[Token] = []
+        self.held: list[Token] = []
 
     def feed(self, tokens: list[Token], last: bool) -> list[Token]:
         ready: list[Token] = []
         for token in tokens:
             if not (token.text or token.special or token.logprob is None):
-                self._held.append(token)
+                self.held.append(token)
                 continue
-            if self._held:
+            if self.held:
                 ready += self._release(token)
             ready.append(token)
-        if last and self._held:
-            self._respell(self._held)
-            ready += self._held
+        if last and self.held:
+            self._respell(self.held)
+            ready += self.held
         return ready
 
     def _release(self, closing: Token) -> list[Token]:
-        held, self._held = self._held, []
+        held, self.held = self.held, []
         if closing.special:
             self._respell(held)
             closing.text = self._vocabulary.specials.get(closing.id or 0, closing.text)
@@ -276,21 +280,22 @@ class _Decoder(Decoder):
     def parse(self, data: bytes) -> _Record:
         try:
             reply = _read(data)
-        except ValueError:  # NaN or a cut character, if it is JSON at all
-            reply = msgspec.convert(parse_json(data), _Reply)
+        except ValueError:  # an odd logprob or a cut character, if it is JSON at all
+            reply = msgspec.convert(_with_usable_logprobs(parse_json(data)), _Reply)
         record: _Record = reply[0] if isinstance(reply, tuple) else reply
         if record.error is not None:  # a stream answers 200 even to a request that it refuses
             raise _error(_EVENT_STATUS.get(record.error_type, 500), record.error)
         return record
 
     def event(self, event: _Record) -> Step:
-        if event.token is None:
+        token = event.token
+        if token is None:
             raise KeyError("token")
-        tokens = _bounded((event.token,))
         self._count += 1
+        tokens: list[Token] = [token]
         if self.call.top_logprobs:
-            tokens[0].top = _bounded(event.top_tokens)
-        if self._mender:
+            token.top = event.top_tokens or ()
+        if self._mender and (self._mender.held or not token.text):
             tokens = self._mender.feed(tokens, last=event.details is not None)
         if event.details is None:
             return Step(tokens)
@@ -300,12 +305,13 @@ class _Decoder(Decoder):
         details = reply.details
         if details is None or details.tokens is None:
             raise KeyError("tokens")
-        tokens, prefill = _bounded(details.tokens), _bounded(details.prefill)
+        tokens: list[Token] = [*details.tokens]
+        prefill = details.prefill or ()
         self._count = len(tokens)
         if self.call.top_logprobs:
             for token, top in zip(tokens, details.top_tokens or (), strict=False):
-                token.top = _bounded(top)
-        if self._mender:
+                token.top = top
+        if self._mender and not all(map(_TEXT, tokens)):
             tokens = self._mender.feed(tokens, last=True)
         counted = int(headers.get(b"x-prompt-tokens", len(prefill)))
         if not 0 <= counted < MOST:
