@@ -39,15 +39,19 @@ SLOW = [
     "api/test_bad_requests.py::test_a_body_of_millions_of_numbers_is_refused",
     "api/test_load.py::test_large_refused_requests_do_not_pile_up_in_memory",
     "api/test_load.py::test_streams_that_end_in_every_way_leave_nothing_behind",
+    "api/test_start_up.py::test_a_backend_that_is_still_loading_is_waited_for",
     "api/test_tgi_routes.py::test_template_inputs_and_the_first_model_as_the_default",
     "api/test_tracing.py::test_every_process_flushes_at_shutdown",
+    "api/test_tracing.py::test_nothing_is_imported_while_it_is_off",
     "api/test_tracing.py::test_without_the_extra_start_up_says_what_to_install",
     "fleet/test_benchmarks.py",
     "fleet/test_pressure.py::test_a_slow_reader_that_leaves_frees_its_backend",
     "fleet/test_processes.py::test_a_large_reply_that_is_read_late_is_not_cut",
     "fleet/test_processes.py::test_a_reader_that_never_reads_does_not_hold_up_the_exit",
+    "fleet/test_processes.py::test_a_second_gateway_cannot_join_the_workers_port",
     "fleet/test_processes.py::test_workers_finish_their_streams_and_end_with_a_killed_supervisor",
     "fleet/test_redis_layouts.py::test_a_unix_socket",
+    "fleet/test_replicas.py::test_two_gateways_keep_a_conversation_on_one_replica",
     "real/test_agents.py",
     "real/test_doctor.py",
     "real/test_grammar_on_llamacpp.py",
@@ -55,6 +59,7 @@ SLOW = [
     "real/test_llamacpp.py",
     "real/test_local_engine.py",
     "real/test_local_sources.py",
+    "real/test_manual.py::test_python_examples",
     "unit/test_grammar_engines.py::test_a_large_schema_still_binds_names_and_types",
     "unit/test_grammar_engines.py::test_numbers_are_bounded_exactly",
     "unit/test_grammar_engines.py::test_real_schemas_compile_and_steer",
@@ -80,15 +85,19 @@ ONE_CASE = [
     "api/test_cache.py::test_any_difference_in_the_payload_is_another_entry",
     "api/test_doctor.py::test_the_last_line_serves_the_backend_and_holds_no_secret",
     "api/test_redis.py::test_another_gateway_shares_entries_unless_its_answers_differ",
+    "api/test_server_flags.py::test_both_name_what_is_missing",
     "api/test_start_up.py::test_a_wrong_command_says_what_to_change",
     "api/test_start_up.py::test_the_gateway_starts_before_its_backend_and_says_how_to_ask",
+    "fleet/test_garbage.py",
     "fleet/test_pressure.py::test_a_slow_reader_slows_its_own_backend_stream",
     "fleet/test_processes.py::test_sigterm",
     "fleet/test_redis_layouts.py::test_a_cluster_that_loses_a_node",
     "fleet/test_redis_layouts.py::test_one_server",
     "fleet/test_redis_layouts.py::test_sentinel_failover",
+    "recorded/test_tgi.py::test_flan_t5_gives_tgis_own_text",
     "unit/test_cleaner.py::test_any_split_gives_the_answer_that_the_rules_give",
     "unit/test_grammar_regex.py::test_every_form_means_the_same",
+    "unit/test_parsing.py::test_garbage_leaks_no_marker_and_passes_no_broken_call",
 ]
 
 # These check what a dialect sends or reads, so the default tier runs each on every engine.
@@ -99,7 +108,10 @@ ENGINE_MATTERS = [
     "api/test_contract_sampling.py",
     "api/test_contract_text.py",
     "api/test_engine_fields.py",
+    "api/test_scoring.py",
+    "fleet/test_failover.py",
 ]
+ENGINE_PARAMETERS = ["engine", "served", "thinker"]
 
 # The fast tier is the default tier's part of these. None needs Redis or a model.
 FAST = [
@@ -202,7 +214,7 @@ def _covering(items, on_every_engine):
     # A fixed shuffle, so that the cases spread over the engines in the same way in every run.
     for item in sorted(items, key=lambda item: crc32(item.nodeid.encode())):
         case = _parameters(item)
-        engine = case.pop("engine", None) or case.pop("thinker", None)
+        engine = next((case.pop(name) for name in ENGINE_PARAMETERS if name in case), None)
         covers = {tuple(map(id, case.values()))}  # by identity, as many values have no hash
         if on_every_engine:
             covers.add((engine, case.get("stream")))
@@ -212,7 +224,7 @@ def _covering(items, on_every_engine):
 
 
 def _is_of_the_matrix(item, engine):
-    """Elsewhere a parameter of that name stands for a recording or a grammar's compiler."""
+    """Elsewhere such a parameter stands for a version, a recording or a grammar's compiler."""
     return item.nodeid.startswith(("tests/api/", "tests/fleet/")) and engine in list(ENGINES)
 
 
