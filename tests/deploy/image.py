@@ -57,6 +57,8 @@ class Stage:
         self.declared = {}
         for name in ("tmp", "base"):
             (root / name).mkdir(parents=True)
+        # bwrap would make these as root, and a build step may have to write there, as in /opt.
+        self.path(self._python).parent.mkdir(parents=True, exist_ok=True)
         (root / "base/python").symlink_to(f"{self._python}/bin/python{version}")
 
     def path(self, inside):
