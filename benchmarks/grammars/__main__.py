@@ -1,4 +1,4 @@
-"""python -m benchmarks.grammars FOLDER [--engines tgi llguidance] [--sample 500]
+"""python -m benchmarks.grammars FOLDER [--engines tgi llguidance] [--sample 500] [--seed 1]
 
 FOLDER is your copy of JSONSchemaBench's `maskbench/data`, whose files have a schema and tests, or
 of its `data`, whose files are bare schemas. docs/formats.md has the results.
@@ -19,13 +19,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=["tgi", "llguidance"])
-    parser.add_argument("--sample", type=int, help="measure this many schemas, always the same")
+    parser.add_argument("--sample", type=int, help="measure this many schemas, chosen at random")
+    parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same sample")
     parser.add_argument("--verbose", action="store_true", help="name each schema that falls short")
     options = parser.parse_args()
     paths = sorted(options.folder.rglob("*.json"))
     if not paths:
         parser.error(f"{options.folder} has no JSON files")
-    random.Random(0).shuffle(paths)
+    random.Random(options.seed).shuffle(paths)
     totals = {name: Counter[str]() for name in options.engines}
     for path in paths[: options.sample]:
         given = json.loads(path.read_text(encoding="utf-8"))

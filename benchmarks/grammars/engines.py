@@ -22,6 +22,7 @@ def tgi(format: Format) -> Writable:
     """TGI's regex, matched by RE2: the same language as `interegular` gives, in far less time."""
     options = re2.Options()
     options.max_mem = 1 << 28
+    options.never_capture = True  # thousands of groups would take gigabytes to track
     pattern = re2.compile(fields.for_tgi(format)["grammar"]["value"], options)
     return lambda text: bool(pattern.fullmatch(text))
 

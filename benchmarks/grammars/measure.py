@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from benchmarks.grammars.engines import Writable, tgi
@@ -49,7 +50,12 @@ def goes_as_any_object(format: Format) -> bool:
     kinds = root_types(grammar.outline(format))
     if "object" not in kinds:
         return False
+    return grammar.tgi_regex(format) in _free_regexes(kinds)
+
+
+@cache
+def _free_regexes(kinds: frozenset[str]) -> set[str]:
     free = (shapes.free("object", 1), shapes.free("object", 2), shapes.anything())
-    sent = grammar.tgi_regex(format)
     rough = (shapes.of_types(kinds, depth) for depth in range(1, 13))
-    return any(sent == shortened(emit(tree)) for tree in (*free, *rough))
+    trees = (*free, *rough)
+    return {shortened(emit(one)) for one in (*trees, *map(shapes.rough_escapes, trees))}

@@ -14,7 +14,7 @@ import jsonschema_rs
 
 from gateway.core.errors import invalid
 from gateway.core.request import Format, Json
-from gateway.grammar import gbnf, loosen, regex, tgi
+from gateway.grammar import cost, gbnf, loosen, regex, tgi
 from gateway.grammar.automaton import Automaton
 from gateway.grammar.check import Check, JsonCheck, RegexCheck, root_types
 from gateway.grammar.plain import plain_schema
@@ -81,7 +81,11 @@ def tgi_regex(format: Format) -> str:
     with _refusals(format):
         if format.regex is None:
             return tgi.shortened(regex.emit(_json_tree(_text(format))))
-        _dfa(format.regex)  # TGI builds this automaton too, while its whole shard waits
+        if not _reverses_quickly(format.regex):
+            raise Refusal(
+                "TGI would stall on it, because read from its end it has too many states. Keep a "
+                "counted repeat from overlapping what follows it: [^,]{20},.* rather than .{20},.*"
+            )
         return portable_regex(format)
 
 
@@ -126,6 +130,13 @@ def _regex_check(pattern: str) -> Check:
 @lru_cache(maxsize=_REMEMBERED)
 def _dfa(pattern: str) -> str:
     return Automaton(_parsed(pattern), _AUTOMATON_STEPS).gbnf()
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _reverses_quickly(pattern: str) -> bool:
+    """TGI builds the automaton and then reverses it, while its whole shard waits."""
+    automaton = Automaton(_parsed(pattern), _AUTOMATON_STEPS)
+    return cost.Reversal(automaton, cost.MAX_SECONDS).seconds <= cost.MAX_SECONDS
 
 
 @lru_cache(maxsize=_REMEMBERED)

@@ -6,6 +6,7 @@ a grammar past 2,000 repeats or with left recursion, and slows exponentially on 
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import pairwise
 
 from gateway.grammar.regex import Chars, Choice, Node, Ranges, Refusal, Repeat, Sequence, invert
@@ -26,6 +27,15 @@ class Automaton:
     @property
     def states(self) -> int:
         return len(self._states)
+
+    @property
+    def finals(self) -> frozenset[int]:
+        return frozenset(number for number, state in enumerate(self._states) if _END in state)
+
+    def edges(self) -> Iterator[tuple[int, Ranges, int]]:
+        """Each state, some characters, and the state that they lead to."""
+        for source, moves in enumerate(self._moves):
+            yield from ((source, tuple(ranges), target) for target, ranges in moves.items())
 
     def gbnf(self) -> str:
         rules = ["root ::= s0"]

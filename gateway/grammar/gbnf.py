@@ -25,7 +25,7 @@ _ANY: Json = {"anyOf": [*structure.SCALARS, structure.FREE_ARRAY, structure.FREE
 
 def json_gbnf(outline: Json, llamacpp: bool) -> str:
     """For llama.cpp, or else for a server that may have either xgrammar or llguidance."""
-    writer = _Writer(llamacpp)
+    writer = _GbnfWriter(llamacpp)
     rules = {"root": writer.value(outline)}
     rules |= {name: writer.value(one) for name, one in outline.get("$defs", {}).items()}
     if writer.uses_any:
@@ -43,7 +43,7 @@ _SPLIT = "\0"  # where that rule goes; no grammar holds this character otherwise
 _CLOSE = '"}"' + _SPLIT
 
 
-class _Writer:
+class _GbnfWriter:
     """Each method returns a GBNF expression."""
 
     def __init__(self, llamacpp: bool) -> None:

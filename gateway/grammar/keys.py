@@ -27,6 +27,22 @@ def short_other_key(names: Iterable[str], depth: int) -> Node:
     return then(QUOTE, either([leaving, *staying]), QUOTE) if spelled else STRING
 
 
+def early_other_key(names: Iterable[str], depth: int) -> Node:
+    """Fewer keys: those that part from the names within `depth` characters, or go on after one.
+
+    In between only the name can go on, and TGI scans such a state in a third of the time.
+    """
+    spelled = _spelled(names)
+    ways = _ways(spelled, depth, EMPTY, None)
+    for name in sorted(name for name in spelled if len(name) >= depth):
+        longer = (one[len(name)] for one in spelled if one != name and one.startswith(name))
+        ways.append(then(text(name), _but(longer)))
+    starts = {name[:length] for name in spelled for length in range(depth + 1)} - spelled
+    short = [text(start) for start in sorted(starts) if "\\" not in start]
+    leaving = then(either(ways), Repeat(CHAR, 0, None))
+    return then(QUOTE, either([leaving, *short]), QUOTE) if spelled else STRING
+
+
 def unlike(names: Iterable[str], others: Iterable[str], depth: int) -> list[str]:
     """Those of `names` that can be ruled out without ruling out one of `others`."""
     starts = {(other[:depth], other[-1:]) for other in others}

@@ -27,6 +27,7 @@ _IMPLIED |= {"items": "array", "prefixItems": "array", "pattern": "string"}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LIMITS = (*_BOUNDS, "minLength", "maxLength", "minItems", "maxItems", "format", "not")
 _STEERING = frozenset({*_IMPLIED, *_LIMITS, "type", "enum", "const", "anyOf", "oneOf", "allOf"})
+_EVERY_KEY = re.compile(r"\^?(\.(\*|\+|\{1,\})|\(\.[*+]\))\$?")  # such as .* and ^.+$
 _CONDITIONS = ("if", "dependencies", "dependentRequired", merge.INCOMPLETE)
 
 
@@ -137,6 +138,8 @@ class _Loosener:
         undeclared = {name: True if keyed else extra for name in required if name not in named}
         if "additionalProperties" not in node and self._is_closed(node):
             extra = False
+        if every := next((key for key in keyed if _EVERY_KEY.fullmatch(key)), None):
+            extra, keyed = keyed[every], {}
         if not all(map(strings.searched, keyed)):
             extra, keyed = {"anyOf": [extra, *keyed.values()]}, {}
         properties = {name: self._visit(one, depth) for name, one in (named | undeclared).items()}

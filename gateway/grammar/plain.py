@@ -21,12 +21,12 @@ def plain_schema(outline: Json, detailed: bool) -> Json:
     """If not `detailed`, an object has only its properties and a format is left to the engine,
     which makes a far smaller grammar.
     """
-    writer = _Writer(detailed)
+    writer = _SchemaWriter(detailed)
     definitions = {name: writer.value(one) for name, one in outline.get("$defs", {}).items()}
     return ({"$defs": definitions} if definitions else {}) | writer.value(outline)
 
 
-class _Writer:
+class _SchemaWriter:
     def __init__(self, detailed: bool) -> None:
         self._detailed = detailed
 

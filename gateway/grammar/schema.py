@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import chain, pairwise
 from typing import Any
-from urllib.parse import unquote
 
 import jsonschema_rs
 
+from gateway.core.references import follow
 from gateway.core.request import Json
 from gateway.grammar.regex import MAX_LENGTH, Refusal
 
@@ -36,14 +36,7 @@ _TOKEN = re.compile(r"\{(?:[0-9]+,)?([0-9]{1,9}),?\}|\\.|\[(?:\\.|[^\]\\])*+\]?|
 def resolve(root: Json, ref: str) -> Any:
     if ref != "#" and not ref.startswith("#/"):
         raise Refusal(f"$ref {ref[:80]!a} is never fetched; use a local one such as #/$defs/Name")
-    node: Any = root
-    try:
-        for step in unquote(ref).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            node = node[int(key) if isinstance(node, list) else key]
-    except (LookupError, TypeError, ValueError):
-        node = None
-    if not isinstance(node, dict | bool):
+    if (node := follow(root, ref)) is None:
         raise Refusal(f"$ref {ref[:80]!a} points to no schema")
     return node
 

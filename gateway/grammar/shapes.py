@@ -8,7 +8,7 @@ from itertools import groupby
 from gateway.core.request import Json
 from gateway.grammar import keys, numbers, regex, strings, structure
 from gateway.grammar.merge import TYPES
-from gateway.grammar.regex import EMPTY, Node, Repeat, either, maybe, text, then
+from gateway.grammar.regex import EMPTY, Chars, Node, Repeat, either, maybe, text, then
 from gateway.grammar.structure import COLON, COMMA
 
 Inside = Callable[[Json], Node]  # writes a value that an object or array holds
@@ -18,11 +18,13 @@ _MAX_COUNT = 64  # TGI scans the vocabulary once for each counted character or i
 _KEY_DEPTH = 3
 _ALL = frozenset(TYPES)
 _SCALAR = _ALL - {"array", "object"}
+_UNNAMED: Json = {}  # stands for the free value of a key that the schema does not name
 _GAP = maybe(COMMA)  # before a member that may or may not be the first
 
 # Text that is JSON if the model puts commas and brackets where they belong. It grows by a few
 # states for each level, where exact JSON doubles.
 _ROUGH = r'[-+.0-9Eaeflnrstu]|[,:] ?|"([^"\\\x00-\x1F]|\\["\\/bfnrtu])*"'
+_ROUGH_CHAR = regex.parse(r'[^"\\\x00-\x1F]|\\["\\/bfnrtu]')
 
 
 @cache
@@ -72,10 +74,29 @@ def anything() -> Node:
     return either([of_types(_SCALAR), free("array", 1), free("object", 1)])
 
 
-def scalars(node: Json) -> Iterator[Node]:
+def rough_escapes(tree: Node) -> Node:
+    """In strings of any length, the four digits after `\\u` are left to the model.
+
+    They take more states than the rest of a string. Read backwards they take far more, since any
+    four hex digits may turn out to be an escape.
+    """
+    if isinstance(tree, Chars):
+        return tree
+    if not isinstance(tree, Repeat):
+        return type(tree)(tuple(map(rough_escapes, tree.parts)))
+    free_text = tree.most is None and tree.part == strings.CHAR
+    return Repeat(_ROUGH_CHAR if free_text else rough_escapes(tree.part), tree.least, tree.most)
+
+
+def rough_value(depth: int = FREE_DEPTH) -> Node:
+    return of_types(_ALL, depth)
+
+
+def scalars(node: Json, count_digits: bool) -> Iterator[Node]:
     """A string or a number, each time saying less of it."""
     if node["type"] != "string":
-        yield numbers.number(node)
+        if count_digits:
+            yield numbers.number(node)
         yield numbers.number(node, None)
         if max(node.get("minimum", -1), node.get("exclusiveMinimum", -1)) >= 0:
             yield numbers.number({"type": node["type"], "minimum": 0}, None)
@@ -98,22 +119,27 @@ def array(node: Json, inside: Inside, counted: bool) -> Node:
     return _bracketed(structure.items(fixed, rest, least, most))
 
 
-def lean_array(item: Node) -> Node:
+def lean_array(item: Node, may_be_empty: bool) -> Node:
     """The item is written once, so the commas are left to the model."""
-    return _bracketed(Repeat(then(_GAP, item), 0, None))
+    return _bracketed(Repeat(then(_GAP, item), 0 if may_be_empty else 1, None))
 
 
-def exact_object(node: Json, inside: Inside) -> Node:
+def exact_object(node: Json, inside: Inside, unnamed: Node | None) -> Node:
+    """Given `unnamed`, it spends little on other keys, and that stands for their free values."""
     required = set(node.get("required", ()))
     members = [
         (then(strings.literal(name), COLON, inside(one)), name in required)
         for name, one in structure.named(node).items()
     ]
     names = list(node.get("properties", ()))
-    other_key = keys.short_other_key(names if structure.is_open(node) else (), _KEY_DEPTH)
+    apart = names if structure.is_open(node) else []
+    if unnamed:
+        other_key = keys.early_other_key(set(apart) - required, _KEY_DEPTH)
+    else:
+        other_key = keys.short_other_key(apart, _KEY_DEPTH)
     # Beside properties such keys are rare, and their values are left rough.
     others = [
-        then(key, COLON, of_types(_ALL) if names and not one else inside(one))
+        then(key, COLON, (unnamed or rough_value()) if names and not one else inside(one))
         for key, one in structure.unnamed(node, other_key)
     ]
     if others:
@@ -143,9 +169,10 @@ class LeanObject:
 
     If `grouped`, optional properties that stand together share one copy of an equal value, and
     may come in any order. Properties that are not `kept` count as other keys, with any value.
+    If all are kept, `unnamed` stands for an other key's free value, and takes no share of the room.
     """
 
-    def __init__(self, node: Json, kept: set[str], grouped: bool) -> None:
+    def __init__(self, node: Json, kept: set[str], grouped: bool, unnamed: Node | None) -> None:
         named = structure.named(node)
         required = kept.intersection(node.get("required", ()))
         optional = [name for name in node.get("properties", ()) if name not in required]
@@ -153,7 +180,8 @@ class LeanObject:
         if not structure.is_open(node) and len(kept) == len(named):
             apart = []
         apart = keys.unlike(apart, named.keys() - kept, _KEY_DEPTH)
-        other_key = keys.short_other_key(apart, _KEY_DEPTH)
+        sparing = unnamed is not None and len(kept) == len(named)
+        other_key = (keys.early_other_key if sparing else keys.short_other_key)(apart, _KEY_DEPTH)
         # Each step is a choice of members, and how often it is taken.
         self._steps: list[tuple[list[tuple[Node, Json]], int, int | None]] = []
         for needed, names in groupby(named, required.__contains__):
@@ -164,18 +192,26 @@ class LeanObject:
             else:
                 dropped: list[tuple[Node, Json]] = [(other_key, {})] * (len(members) < len(run))
                 self._steps.append((structure.grouped(members) + dropped, 0, None))
-        if others := structure.unnamed(node, other_key):
+        others = structure.unnamed(node, other_key)
+        self._unnamed = unnamed or rough_value()
+        if sparing:
+            others = [(key, one or _UNNAMED) for key, one in others]
+        if others:
             last = self._steps.pop()[0] if self._steps and self._steps[-1][2] is None else []
             self._steps.append((last + [one for one in others if one not in last], 0, None))
 
     def values(self) -> list[Json]:
-        return [value for members, _, _ in self._steps for _, value in members]
+        values = (value for members, _, _ in self._steps for _, value in members)
+        return [value for value in values if value is not _UNNAMED]
 
     def tree(self, inside: Inside) -> Node:
         parts: list[Node] = []
         gap: Node = EMPTY
         for members, least, most in self._steps:
-            choice = either(then(key, COLON, inside(value)) for key, value in members)
+            choice = either(
+                then(key, COLON, self._unnamed if value is _UNNAMED else inside(value))
+                for key, value in members
+            )
             before = _GAP if most is None and gap == EMPTY else gap
             parts.append(structure.repeat(then(before, choice), least, most))
             gap = COMMA if least or gap == COMMA else _GAP

@@ -2,7 +2,7 @@
 
 TGI's own schema compilers are never used: each forbids values that fit, or raises. A regex cannot
 recurse and costs by its size, so each part gets a share of the room and says what it can in it.
-A part that is short of room allows more, never less.
+A part that is short of room allows more, except in keys that the schema does not name.
 """
 
 import re
@@ -11,45 +11,36 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from gateway.core.request import Json
-from gateway.grammar import regex, shapes, strings, structure
-from gateway.grammar.automaton import Automaton
+from gateway.grammar import cost, regex, shapes, strings, structure
 from gateway.grammar.merge import kind_of, types_of
 from gateway.grammar.prune import target
-from gateway.grammar.regex import EMPTY, Chars, Node, Refusal, Repeat, either
+from gateway.grammar.regex import EMPTY, Chars, Node, Repeat, either
 
-_ROOMS = (2600, 1700, 1100, 700, 400, 150)  # characters to match, with each count written out
-_MAX_STATES = 2500
+_ROOM = 2600  # characters to match, with each count written out
+_LEAST_ROOM = 150
+_SHRINK = 0.85
 _MAX_DEPTH = 12  # of what the schema describes; following a $ref into itself counts as three
+_UNNAMED_DEPTH = 5  # of the brackets under an inner object's other keys, where room is short
 _WIDE = 3  # the cost of a class that most of a vocabulary matches
 
 
 def json_tree(outline: Json) -> Node:
-    writer = _Writer(outline.get("$defs", {}))
-    for room in _ROOMS:
-        tree = writer.fitted(outline, room, 0)
-        if _is_quick(tree):
+    """The first try that TGI compiles in time. Size alone cannot tell, since branches overlap."""
+    for tree in _tries(outline):
+        if cost.is_quick(tree):
             break
     return tree
 
 
-def _is_quick(tree: Node) -> bool:
-    """Branches that overlap can make far more states than their size suggests.
-
-    TGI also builds the automaton that reads backwards, in which objects with other keys overlap.
-    """
-    try:
-        both = (Automaton(one, 200 * _MAX_STATES) for one in (_backwards(tree), tree))
-        return all(automaton.states <= _MAX_STATES for automaton in both)
-    except Refusal:
-        return False
-
-
-def _backwards(tree: Node) -> Node:
-    if isinstance(tree, Chars):
-        return tree
-    if isinstance(tree, Repeat):
-        return Repeat(_backwards(tree.part), tree.least, tree.most)
-    return type(tree)(tuple(map(_backwards, reversed(tree.parts))))
+def _tries(outline: Json) -> Iterator[Node]:
+    definitions = outline.get("$defs", {})
+    yield _RegexWriter(definitions, thrifty=False).fitted(outline, _ROOM, 0)
+    writer, room = _RegexWriter(definitions, thrifty=True), _ROOM
+    while room > _LEAST_ROOM:
+        tree = writer.fitted(outline, room, 0)
+        yield shapes.rough_escapes(tree)
+        room = int(min(room, writer.size(tree)) * _SHRINK)
+    yield writer.fitted(outline, 0, 0)
 
 
 def shortened(pattern: str) -> str:
@@ -61,9 +52,15 @@ def _plain(char: str) -> str:
     return f"\\{char}" if char in "\\.+*?()[]{}|^$" else char
 
 
-class _Writer:
-    def __init__(self, definitions: Json) -> None:
+class _RegexWriter:
+    """A `thrifty` one gives up what costs many states and rules out little: the count of a
+    number's digits, exact JSON in inner free values, some other keys, and, in an object that is
+    short of room, the order of optional properties.
+    """
+
+    def __init__(self, definitions: Json, thrifty: bool) -> None:
         self._definitions = definitions
+        self._thrifty = thrifty
         # These hold their nodes, so that no id is used again.
         self._wholes: dict[tuple[int, int], tuple[Json, Node]] = {}
         self._sizes: dict[int, tuple[Node, int]] = {}
@@ -75,7 +72,7 @@ class _Writer:
             return _WIDE if tree.ranges[-1][1] == regex.LAST else 1
         if id(tree) not in self._sizes:
             if isinstance(tree, Repeat):
-                size = self.size(tree.part) * (tree.most or tree.least + 1)
+                size = self.size(tree.part) * (tree.most or tree.least or 1)
             else:
                 size = sum(map(self.size, tree.parts))
             self._sizes[id(tree)] = tree, size
@@ -130,17 +127,24 @@ class _Writer:
             return either(self.whole(option, depth) for option in node["anyOf"])
         kind = node.get("type")
         if kind in ("string", "integer", "number"):
-            return next(shapes.scalars(node))
+            return next(shapes.scalars(node, not self._thrifty))
         if kind in structure.WORDS or depth > _MAX_DEPTH:
             return self._least(node)
+        rough = self._thrifty and depth > 0
         if kind is None:
-            return shapes.anything()
+            return shapes.rough_value() if rough else shapes.anything()
         if node in (structure.FREE_ARRAY, structure.FREE_OBJECT):
-            return shapes.free(kind, 1 if depth else 2)
+            return self._least(node) if rough else shapes.free(kind, 1 if depth else 2)
         inside = partial(self.whole, depth=depth + 1)
         if kind == "array":
             return shapes.array(node, inside, True)
-        return shapes.exact_object(node, inside)
+        return shapes.exact_object(node, inside, self._unnamed(depth))
+
+    def _unnamed(self, depth: int) -> Node | None:
+        """The free value of a key beside an object's properties, where little is spent on those."""
+        if not self._thrifty:
+            return None
+        return shapes.rough_value(_UNNAMED_DEPTH if depth else shapes.FREE_DEPTH)
 
     def fitted(self, node: Json, room: int, depth: int) -> Node:
         """As much as fits the room, and at least the node's type."""
@@ -153,7 +157,7 @@ class _Writer:
         if "anyOf" in node:
             tries: Iterable[Node] = self._unions(node, room, depth)
         elif node.get("type") in ("string", "integer", "number"):
-            tries = shapes.scalars(node)
+            tries = shapes.scalars(node, not self._thrifty)
         elif node in (structure.FREE_ARRAY, structure.FREE_OBJECT):
             tries = [shapes.free(node["type"], 1)]
         elif node.get("type") in ("array", "object") and depth <= _MAX_DEPTH:
@@ -171,14 +175,26 @@ class _Writer:
             item = self.fitted(node["items"], room - 5, depth + 1)
             yield shapes.array(node, lambda _: item, True)
             yield shapes.array(node, lambda _: item, False)
-            yield shapes.lean_array(item)
+            yield shapes.lean_array(item, not node.get("minItems"))
 
     def _objects(self, node: Json, room: int, depth: int) -> Iterator[Node]:
-        for layout in _layouts(node, room):
+        for layout in self._layouts(node, room, depth):
             left = room - self.size(layout.tree(lambda _: EMPTY))
             if (inside := self._shared(layout.values(), left, depth + 1)) is not None:
                 yield layout.tree(inside)
         yield shapes.free("object", 1)
+
+    def _layouts(self, node: Json, room: int, depth: int) -> Iterator[shapes.LeanObject]:
+        """With all its names, and then with fewer and fewer. Required ones are the last to go."""
+        required = set(node.get("required", ()))
+        names = sorted(structure.named(node), key=lambda name: name not in required)
+        count = min(len(names), room // 8)
+        if count == len(names) and not (self._thrifty and names):
+            yield shapes.LeanObject(node, set(names), grouped=False, unnamed=None)
+        unnamed = self._unnamed(depth)
+        while count:
+            yield shapes.LeanObject(node, set(names[:count]), grouped=True, unnamed=unnamed)
+            count = count * 3 // 4
 
     def _unions(self, node: Json, room: int, depth: int) -> Iterator[Node]:
         options = [self._resolved(one) for one in node["anyOf"]]
@@ -208,15 +224,3 @@ class _Writer:
             return None
         share = bisect_right(range(room + 1), room, key=taken) - 1
         return lambda one: self.fitted(one, share, depth)
-
-
-def _layouts(node: Json, room: int) -> Iterator[shapes.LeanObject]:
-    """With all its names, and then with fewer and fewer. Required ones are the last to go."""
-    required = set(node.get("required", ()))
-    names = sorted(structure.named(node), key=lambda name: name not in required)
-    count = min(len(names), room // 8)
-    if count == len(names):
-        yield shapes.LeanObject(node, set(names), grouped=False)
-    while count:
-        yield shapes.LeanObject(node, set(names[:count]), grouped=True)
-        count = count * 3 // 4

@@ -12,7 +12,8 @@ from benchmarks.grammars.engines import ENGINES
 from benchmarks.grammars.measure import goes_as_any_object, measure
 from gateway import grammar
 from gateway.core.request import Format, Tools
-from gateway.grammar import fields
+from gateway.grammar import cost, fields, keys, regex, tgi
+from gateway.grammar.automaton import Automaton
 from gateway.pipeline.contract import Contract
 from tests.support.shared_data import json_lines, shared_file
 
@@ -60,6 +61,7 @@ CASES = {
         [{"x-a": 1, "x-": 2}],
         [{"y": 1}, {"x-a": None}],
     ),
+    "a pattern for every key": ({"patternProperties": {"^.*$": INTEGER}}, [{"y": 1}], [{"y": ""}]),
     "deep and free": ({"type": "object"}, [{"a": [{"b": [[{"c": [TEXT]}]]}]}], [[]]),
     "rival branches": (
         {"anyOf": [holding(NULL), holding({"type": "object"})]},
@@ -201,6 +203,38 @@ def test_a_large_schema_still_binds_names_and_types(engine, count):
     assert not writable("{}") and not writable('{"property_0": 1}')
     if count < 100 or engine != "tgi":
         assert not writable('{"property_0": {}, "property_1": "a"}')
+
+
+def test_a_schema_that_is_slow_on_tgi_keeps_its_detail():
+    def section(name):
+        properties = {f"{word}_{name}": STRING for word in ("first", "second", "third")}
+        properties |= {"id": {"pattern": "^[a-f]+$"}, "tags": {"items": INTEGER, "minItems": 1}}
+        return {"properties": properties, "additionalProperties": True}
+
+    format = Format(schema={"properties": {name: section(name) for name in "abf"}})
+    outline = grammar.outline(format)
+    assert not cost.is_quick(next(tgi._tries(outline))) and cost.is_quick(tgi.json_tree(outline))
+    writable = ENGINES["tgi"](format)
+    assert writable(json.dumps({"f": {"first_f": TEXT, "id": "ab", "tags": [1], "more": [{}]}}))
+    for wrong in ({"first_f": 1}, {"id": "x"}, {"tags": []}, {"tags": ["a"]}):
+        assert not writable(json.dumps({"f": wrong})), wrong
+
+
+@pytest.mark.parametrize(
+    "pattern", ["[ab]{6}a[ab]*", "(ab|cb)+d?", r'"([^"\\]|\\u[0-9]{4})*"x|y+x']
+)
+def test_the_states_that_tgi_scans_are_counted_as_its_parser_finds_them(pattern):
+    minimal = pytest.importorskip("interegular").parse_pattern(pattern).to_fsm().reduce()
+    reversal = cost.Reversal(Automaton(regex.parse(pattern), 10_000), cost.MAX_SECONDS)
+    assert len(list(reversal.distinct())) == len(minimal.states)
+
+
+def test_an_early_other_key_is_never_a_name():
+    names = ["id", "ids", "name", "names", 'a"b', "long_name"]
+    pattern = re.compile(regex.emit(keys.early_other_key(names, 3)))
+    assert not any(pattern.fullmatch(json.dumps(name)) for name in names)
+    for other in ("", "i", "idx", "nam", "nap", "name2", "names2", "long_name_2", "x"):
+        assert pattern.fullmatch(json.dumps(other)), other
 
 
 def test_many_tools_still_bind_their_names_on_tgi():

@@ -186,6 +186,22 @@ def test_only_an_engine_that_needs_an_automaton_refuses_a_large_one(pattern):
         assert refusal.value.status == 400
 
 
+@pytest.mark.parametrize("pattern", ["[ab]{20}a[ab]*", ".{20},.*"])
+def test_only_tgi_refuses_a_regex_that_is_large_when_read_backwards(pattern):
+    format = Format(regex=pattern)
+    assert fields.for_llamacpp(format) and fields.for_vllm(format) and fields.for_sglang(format)
+    with pytest.raises(GatewayError, match="read from its end") as refusal:
+        fields.for_tgi(format)
+    assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize(
+    "pattern", ["[^,]{20},.*", "[ab]{8}a[ab]*", ".{0,1000}", r".{1,200}\n\nCode:"]
+)
+def test_tgi_takes_a_regex_that_is_small_both_ways(pattern):
+    assert tgi_regex(Format(regex=pattern)) == pattern
+
+
 @pytest.mark.parametrize("cut", [False, True])
 @pytest.mark.parametrize("text", ["123 ok", "12", "123\n", " 123", "١٢٣", "12\ud800"])
 def test_the_whole_text_must_match_even_when_cut(text, cut):
