@@ -21,6 +21,7 @@ _MAX_BOUND = 1e19  # a number has at most 20 digits in any case
 _BUDGET = 2_000_000  # about the characters read and written; past it, parts are left free
 _MAX_DEPTH = 24
 _FEW_PROPERTIES = 8
+_SHORT = 800  # characters
 _IMPLIED = {"properties": "object", "required": "object", "additionalProperties": "object"}
 _IMPLIED |= {"patternProperties": "object"}
 _IMPLIED |= {"items": "array", "prefixItems": "array", "pattern": "string"}
@@ -41,7 +42,7 @@ class _Loosener:
         self._root = root
         self._arguments = arguments
         self._old_draft = bool(re.search("draft-0[467]", str(root.get("$schema"))))
-        self._small = _count_properties(root) <= _FEW_PROPERTIES
+        self._small = _count_properties(root) <= _FEW_PROPERTIES and len(str(root)) <= _SHORT
         self._published = bool(root.keys() & {"$schema", "$id", "id"})
         self._left = _BUDGET
         self._names: dict[int, str] = {}

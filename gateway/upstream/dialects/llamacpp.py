@@ -142,7 +142,7 @@ class LlamaCpp(Dialect):
         return fields.for_llamacpp(format)
 
     def decoder(self, call: BackendCall) -> Decoder:
-        return _Decoder(call)
+        return _LlamaCppDecoder(call)
 
     def error(self, status: int, reply: Any) -> GatewayError:
         return _error(status, reply)
@@ -248,7 +248,7 @@ def _drafted() -> GatewayError:
     )
 
 
-class _Decoder(Decoder):
+class _LlamaCppDecoder(Decoder):
     """Each entry holds whole characters, so it may span several tokens. It has the last's id."""
 
     def __init__(self, call: BackendCall) -> None:

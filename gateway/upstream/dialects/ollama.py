@@ -142,7 +142,7 @@ class Ollama(Dialect):
         return fields.for_ollama(format)
 
     def decoder(self, call: BackendCall) -> Decoder:
-        return _Decoder(call, self)
+        return _OllamaDecoder(call, self)
 
     def error(self, status: int, reply: Any) -> GatewayError:
         message = str(reply.get("error") if isinstance(reply, dict) else reply)
@@ -198,7 +198,7 @@ def _described(facts: Facts, shown: Json, context: int | None) -> Facts:
     )
 
 
-class _Decoder(Decoder):
+class _OllamaDecoder(Decoder):
     def __init__(self, call: BackendCall, dialect: Ollama) -> None:
         super().__init__(call)
         self._dialect = dialect

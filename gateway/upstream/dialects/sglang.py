@@ -213,7 +213,7 @@ class SGLang(Dialect):
         return fields.for_sglang(format, gbnf=self._server["grammar_backend"] != "outlines")
 
     def decoder(self, call: BackendCall) -> Decoder:
-        return _Decoder(call, self._needs_logprobs(call), self._ids_follow_text)
+        return _SGLangDecoder(call, self._needs_logprobs(call), self._ids_follow_text)
 
     def error(self, status: int, reply: Any) -> GatewayError:
         return _error(status, reply)
@@ -257,7 +257,7 @@ def _error(status: int, reply: Any) -> GatewayError:
     return status_error(status, message)
 
 
-class _Decoder(Decoder):
+class _SGLangDecoder(Decoder):
     """A server's flag decides whether a record has the whole answer so far, or only what is new."""
 
     def __init__(self, call: BackendCall, has_logprobs: bool, ids_follow_text: bool) -> None:

@@ -148,7 +148,7 @@ class Tgi(Dialect):
         return fields.for_tgi(format, written)
 
     def decoder(self, call: BackendCall) -> Decoder:
-        return _Decoder(call, self._limit(call))
+        return _TgiDecoder(call, self._limit(call))
 
     def error(self, status: int, reply: Any) -> GatewayError:
         return _error(status, reply)
@@ -266,7 +266,7 @@ class _Mender:
             token.text = text
 
 
-class _Decoder(Decoder):
+class _TgiDecoder(Decoder):
     """Text comes from the tokens: `generated_text` is empty when it ends inside a character."""
 
     typed = True

@@ -162,7 +162,7 @@ class Vllm(Dialect):
         return fields.for_vllm(format, gbnf=self.facts.extra["gbnf"])
 
     def decoder(self, call: BackendCall) -> Decoder:
-        return _Decoder(call, self._needs_logprobs(call), self)
+        return _VllmDecoder(call, self._needs_logprobs(call), self)
 
     def error(self, status: int, reply: Any) -> GatewayError:
         message = _message(reply)
@@ -207,7 +207,7 @@ def _error(status: int, message: str) -> GatewayError:
     return status_error(status, message)
 
 
-class _Decoder(Decoder):
+class _VllmDecoder(Decoder):
     """A stream's usage comes after its end, so the last tokens wait for it."""
 
     def __init__(self, call: BackendCall, has_logprobs: bool, dialect: Vllm) -> None:
