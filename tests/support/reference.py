@@ -21,7 +21,7 @@ json.dump(scope["result"], sys.stdout)
 def reference_program(name: str) -> str:
     path = ENVIRONMENT / "reference" / "bin" / name
     if not path.exists():
-        unavailable(f"the reference environment has no {name}; scripts/test builds it")
+        unavailable(f"the reference environment has no {name}; scripts/test --all builds it")
     return str(path)
 
 
