@@ -89,10 +89,13 @@ class Case:
         return Question(path, orjson.dumps(body), self._expected(prompt))
 
     def _expected(self, prompt: str) -> Answer:
-        text, count, finish = "", 0, "length"
+        written, text, count, finish = b"", "", 0, "length"
         for token in full_answer(prompt, self.constrained)[: self.max_tokens]:
             count += 1
-            text += "" if token["special"] else token["text"]
+            if not token["special"]:
+                written += tgi.vocabulary().bytes_of(token["id"]) or b""
+            # A token may hold a space and half a character. The space belongs to the answer.
+            text = written.decode(errors="ignore")
             ends = [(text.find(stop) + len(stop), stop) for stop in self.stops if stop in text]
             if ends:
                 text = text[: text.find(min(ends)[1])]

@@ -101,7 +101,11 @@ def test_greedy_answers_and_usage_equal_llamacpps(client):
     questions = ["Name three colours.", "What is the capital of Japan?", "Say 你好 twice."]
     with gateway_with("--local") as llamacpp:
         for question in questions:
-            assert chat(client, question) == chat(llamacpp.openai, question), question
+            answers, usage = chat(client, question)
+            expected, expected_usage = chat(llamacpp.openai, question)
+            assert answers == expected, question
+            # Only llama.cpp says how much of the prompt it had cached.
+            assert usage == expected_usage.model_copy(update={"prompt_tokens_details": None})
 
 
 @both_ways
