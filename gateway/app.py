@@ -26,7 +26,8 @@ from gateway.raw.generator import RawGenerator
 from gateway.telemetry.metrics import Metrics
 
 _EXPOSED_HEADERS = [
-    *("x-request-id", "x-cache", "x-gateway-ignored", "x-gateway-fallback", "retry-after"),
+    *("x-request-id", "x-cache", "x-gateway-ignored", "x-gateway-adjusted"),
+    *("x-gateway-fallback", "retry-after"),
     *(
         f"x-ratelimit-{a}-{b}"
         for a in ("limit", "remaining", "reset")

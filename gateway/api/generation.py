@@ -1,6 +1,5 @@
 """The one handler behind every route that generates text."""
 
-import asyncio
 import re
 from time import monotonic
 from typing import TypeVar
@@ -18,6 +17,7 @@ from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas, fold
 from gateway.core.usage import Usage
 from gateway.pipeline.job import Job, ServedModel
+from gateway.resources.threads import in_thread
 from gateway.telemetry.report import Report
 
 W = TypeVar("W", bound=Wire)
@@ -40,14 +40,14 @@ async def read(wire_format: type[W], exchange: Exchange, settings: Settings) -> 
     def parse() -> W:
         return wire_format(parse_json(body, settings), settings, exchange.report)
 
-    return await asyncio.to_thread(parse) if len(body) > LARGE_BODY_BYTES else parse()
+    return await in_thread(parse) if len(body) > LARGE_BODY_BYTES else parse()
 
 
 async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | None) -> None:
     request, report, limiter = wire.request, exchange.report, service.state.limiter
     default = None if wire.names_model else service.catalog.first_name
     model = service.model(exchange.model_in_path or request.model or default, key)
-    report.model = model.name
+    report.model, report.user = model.name, request.user
     if key:
         await limiter.count_request(key, exchange.reply_headers)
     exchange.wire = wire
@@ -73,6 +73,7 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
 def _caller(exchange: Exchange, key: Key | None, model: ServedModel) -> Caller:
     return Caller(
         name=key.name if key else "",
+        priority=key.priority if key else 0,
         cache="bypass" if exchange.trace else _cache_mode(exchange),
         forwarded_headers=_forwarded(exchange),
         large_body=exchange.body_bytes > LARGE_BODY_BYTES,
@@ -133,7 +134,7 @@ async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
 
     scored = wire.request.logprobs is not None
     large = scored and sum(len(one.tokens) + len(one.prefill) for one in choices) > _INLINE_TOKENS
-    body = await asyncio.to_thread(encode) if large else encode()
+    body = await in_thread(encode) if large else encode()
     await exchange.respond(200, body)
 
 

@@ -1,6 +1,5 @@
 """The route table."""
 
-import asyncio
 import json
 from functools import partial
 
@@ -17,6 +16,7 @@ from gateway.api.service import Service
 from gateway.api.tgi import generate as tgi
 from gateway.api.tgi.info import info
 from gateway.config.settings import Key, Settings
+from gateway.resources.threads import in_thread
 
 
 def routes_for(settings: Settings) -> list[Route]:
@@ -24,7 +24,7 @@ def routes_for(settings: Settings) -> list[Route]:
 
 
 async def _describe(service: Service, exchange: Exchange, key: Key | None) -> None:
-    await exchange.respond(200, await asyncio.to_thread(_description, service.settings, bool(key)))
+    await exchange.respond(200, await in_thread(_description, service.settings, bool(key)))
 
 
 def _description(settings: Settings, keyed: bool) -> bytes:

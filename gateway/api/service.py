@@ -12,6 +12,7 @@ from gateway.core.errors import GatewayError, not_ready, unsupported
 from gateway.pipeline.job import Job, ServedModel, Stage
 from gateway.raw.generator import RawGenerator
 from gateway.raw.model.profile import Profile
+from gateway.resources.threads import Workshop
 from gateway.telemetry.logs import RequestLog
 from gateway.telemetry.metrics import Metrics
 
@@ -28,6 +29,7 @@ class State:
     metrics: Metrics
     tracer: "Tracer | None"
     request_log: RequestLog = field(default_factory=RequestLog)
+    workshop: Workshop = field(default_factory=Workshop)
     open_requests: set[Exchange] = field(default_factory=set)
     draining: bool = False  # readiness fails
     closed: bool = False  # and new requests are refused

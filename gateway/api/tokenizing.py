@@ -1,6 +1,5 @@
 """/tokenize, /detokenize and /tokenizer_info, in the shapes that evaluation harnesses use."""
 
-import asyncio
 from typing import TypeVar
 
 from gateway.api.fields import TokenId
@@ -12,6 +11,7 @@ from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.request import Json
 from gateway.raw.model.profile import Profile
 from gateway.raw.prompt import Encoder
+from gateway.resources.threads import in_thread
 
 # Harnesses tokenize documents longer than the context, but the reply must stay a sane size.
 MAX_CHARACTERS = 2**21
@@ -40,7 +40,7 @@ async def _read(
     shape: type[B], service: Service, exchange: Exchange, key: Key | None
 ) -> tuple[B, Profile, Encoder]:
     data = await exchange.body()
-    body = await asyncio.to_thread(lambda: validate(shape, parse_json(data, service.settings)))
+    body = await in_thread(lambda: validate(shape, parse_json(data, service.settings)))
     profile = _profile(service, exchange, key, body.model)
     exchange.watch(heartbeats=False)
     return body, profile, Encoder(profile)
@@ -73,7 +73,7 @@ async def tokenize(service: Service, exchange: Exchange, key: Key | None) -> Non
     else:
         ids = await encoder.with_bos(text) if text or profile.tokenizing.bos else []
     if body.prompt is None:
-        return await exchange.respond_json(await asyncio.to_thread(_tgi_tokens, ids, text, profile))
+        return await exchange.respond_json(await in_thread(_tgi_tokens, ids, text, profile))
     reply = {"tokens": ids, "count": len(ids), "max_model_len": profile.context}
     return await exchange.respond_json(reply)
 

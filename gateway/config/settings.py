@@ -53,6 +53,15 @@ class ModelOptions(Section):
     """The backend's engine, when it should not be detected."""
     backend_token: Secret | None = Field(default=None, repr=False)
     """Bearer token sent to the backends."""
+    backend_ca: Text | None = None
+    """File with the certificates of the authorities that sign the backends', in place of the
+    system's."""
+    backend_cert: Text | None = None
+    """File with the client certificate that the gateway shows to the backends."""
+    backend_key: Text | None = None
+    """File with that certificate's private key, unless `backend_cert` holds it too."""
+    backend_proxy: Secret | None = Field(default=None, repr=False)
+    """URL of an HTTP proxy through which the backends are reached."""
     backend_model: Text | None = None
     """Which model to use on a backend that serves several."""
     tokenizer: Text | None = None
@@ -70,6 +79,14 @@ class ModelOptions(Section):
     defaults: Defaults = Defaults()
     """Values for requests that leave them out. It may have `temperature`, `top_p`, `top_k`,
     `min_p`, `repetition_penalty`, `frequency_penalty`, `presence_penalty` and `max_tokens`."""
+    clamp_max_tokens: bool = True
+    """Lower a chat's token limit to the room left, if the limit is above half the context and at
+    least 1,024 tokens are left. When false, a limit that does not fit is always refused."""
+    describe_format: bool = True
+    """Show a chat's `json_schema` format to the model, if it has descriptions and fits the
+    context."""
+    on_unknown_tool: Literal["error", "pass"] = "error"
+    """Whether a well-formed call of a tool that was not offered is a 422, or goes to the caller."""
     on_empty: Literal["error", "allow"] = "error"
     """Whether an empty answer is a 422 or a 200."""
     nan_check: bool = True
@@ -104,6 +121,12 @@ class ModelOptions(Section):
     it to wake. By default, only for Hugging Face Inference Endpoints."""
     wake_timeout: Seconds = 600
     """Seconds that a request waits for such a backend to wake."""
+    replica_concurrency: Count | None = None
+    """Backend calls that one process runs on each replica at once. Others wait their turn in the
+    gateway. By default, what the engine reports, or else no limit."""
+    share_prefix_cache: bool = False
+    """Let all keys share the engine's prefix cache. One key can then tell from its timing what
+    another has sent."""
     max_in_flight: Count = 4096
     """Requests that one process runs on the model at once."""
     max_queue: int = Field(default=1024, ge=0)
@@ -129,6 +152,10 @@ class Key(Section):
     """Limit on requests, shared by all gateways on one Redis."""
     tokens_per_minute: Count | None = None
     """Limit on prompt plus answer tokens, shared by all gateways on one Redis."""
+    priority: int = 0
+    """When calls wait for a model, those of the highest priority go first."""
+    max_in_flight: Count | None = None
+    """Requests that one process runs for this key at once. Any more get a 429."""
 
     @model_validator(mode="after")
     def _one_secret(self) -> "Key":
@@ -179,6 +206,9 @@ class Settings(ModelOptions):
     """Seconds after SIGTERM in which new requests are still served, while `/readyz` fails."""
     drain_timeout: Seconds = 25
     """Seconds that running requests have to finish, after `drain_delay`."""
+    max_memory_bytes: Count = 512 * MIB
+    """Most that one process holds for all requests together: uploads, prompts, grammars and unsent
+    replies. One key may hold half of it."""
     max_body_bytes: Count = 16 * MIB
     """Largest request body."""
     max_json_depth: int = Field(default=128, ge=8, le=250)

@@ -11,6 +11,7 @@ CacheMode = Literal["use", "refresh", "bypass"]
 
 class Caller(Struct):
     name: str = ""  # of the key; it scopes cache entries
+    priority: int = 0  # of the key
     cache: CacheMode = "use"
     forwarded_headers: bytes = b""  # whole header lines, for the backend
     large_body: bool = False  # so work on the request leaves the event loop

@@ -22,6 +22,7 @@ class Attempt(Struct):
     deadline: float  # as a `monotonic` time, for all of the choice's attempts
     number: int = 0  # each number samples differently
     constrained: bool = True  # False leaves the grammar off, so that a tool can still be called
+    waited: float = 0  # seconds spent waiting for a place, which count against the first token
 
 
 class Generation(Protocol):
@@ -29,6 +30,7 @@ class Generation(Protocol):
 
     sampling: Sampling  # the values in force
     ignored: tuple[str, ...]  # the request's fields that have no effect
+    adjusted: tuple[str, ...]  # those whose values were changed, as `name=value`
     prompts: Sequence[RawPrompt]  # what the model is given, for the cache key
     fingerprint: str  # changes with anything else that changes the answer, also for the key
 
@@ -52,6 +54,10 @@ class Generator(Protocol):
     @property
     def is_connecting(self) -> bool:
         """Whether it is still too early to say if its backends answer."""
+
+    @property
+    def places(self) -> int | None:
+        """How many backend calls its replicas can run at once. None if nothing says."""
 
     def prepare(self, request: Request, caller: Caller, meter: UsageMeter) -> Generation:
         """Refuses what the model cannot do. It does no I/O, and may be run in a thread."""

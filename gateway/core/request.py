@@ -89,6 +89,7 @@ class Request(Struct, frozen=True):
     echo: bool = False
     prefill: Literal["no", "if_available", "required"] = "no"
     adapter: str | None = None
+    user: str | None = None  # the caller's name for its end user, for the log
     ignored: tuple[str, ...] = ()  # fields that were accepted and have no effect
 
     @property

@@ -12,6 +12,7 @@ from gateway.core.generator import Attempt
 from gateway.core.messages import Reasoning
 from gateway.pipeline.contract import Contract
 from gateway.pipeline.job import ChoiceJob, Plan, Stage
+from gateway.resources.threads import in_thread
 
 
 class Choices:
@@ -22,7 +23,7 @@ class Choices:
         request, options = plan.job.request, plan.job.model.options
         contract = None
         if request.format or request.tools:
-            contract = await asyncio.to_thread(Contract, request.format, request.tools)
+            contract = await in_thread(Contract, request.format, request.tools)
         await plan.generation.start(contract.grammar if contract else None)
 
         def choice(index: int) -> Deltas:

@@ -1,6 +1,5 @@
 """The stage that has a job's generator accept it, and works out its cache key."""
 
-import asyncio
 from contextlib import aclosing
 
 from gateway.cache.key import cache_key
@@ -8,6 +7,7 @@ from gateway.core.events import Deltas
 from gateway.core.generator import Generation
 from gateway.core.usage import UsageMeter
 from gateway.pipeline.job import Job, Plan, Stage
+from gateway.resources.threads import in_thread
 
 
 class Prepare:
@@ -19,7 +19,7 @@ class Prepare:
         return self._in_a_thread(job) if job.caller.large_body else self._next(_plan(job))
 
     async def _in_a_thread(self, job: Job) -> Deltas:
-        async with aclosing(self._next(await asyncio.to_thread(_plan, job))) as deltas:
+        async with aclosing(self._next(await in_thread(_plan, job))) as deltas:
             async for delta in deltas:
                 yield delta
 
@@ -29,6 +29,7 @@ def _plan(job: Job) -> Plan:
     meter = report.meter = UsageMeter(job.request.n)
     generation = job.model.generator.prepare(job.request, caller, meter)
     report.ignored, report.sampling = generation.ignored, generation.sampling
+    report.adjusted = generation.adjusted
     if caller.trace is not None:
         caller.trace.cache_key = None if report.fell_back else _key(job, generation)
     return Plan(job, generation, meter, None if caller.cache == "bypass" else _key(job, generation))

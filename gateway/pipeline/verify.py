@@ -1,6 +1,5 @@
 """The stage that checks a choice against its contract, and tries again while nothing is sent."""
 
-import asyncio
 from contextlib import aclosing
 
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from gateway.core.events import Delta, Deltas, fold
 from gateway.core.messages import Text
 from gateway.pipeline.contract import Breach, Contract
 from gateway.pipeline.job import ChoiceJob, Stage
+from gateway.resources.threads import in_thread
 from gateway.telemetry.metrics import Metrics
 
 ATTEMPTS = 3
@@ -122,7 +122,7 @@ class _Draft:
 
 async def _judge(answer: Delta, contract: Contract) -> Breach | None:
     if answer.characters > _INLINE_CHARACTERS:
-        return await asyncio.to_thread(contract.judge, answer)
+        return await in_thread(contract.judge, answer)
     return contract.judge(answer)
 
 

@@ -1,6 +1,5 @@
 """An answer that takes several backend calls: what has been written, and the call for the rest."""
 
-import asyncio
 from array import array
 
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from gateway.core.events import Cause, Step, Token
 from gateway.core.request import BackendCall
 from gateway.raw.prepared import Prepared
 from gateway.raw.prompt import Encoder
+from gateway.resources.threads import in_thread
 
 
 class Transcript:
@@ -69,7 +69,7 @@ async def next_round(
     if call.format is None:
         return rest or "length"
     dialect, written = prepared.profile.dialect, transcript.text.decode()
-    constraint = await asyncio.to_thread(dialect.constraint_after, call.format, written)
+    constraint = await in_thread(dialect.constraint_after, call.format, written)
     if constraint == {}:
         return "eos"
     if rest is None or constraint is None:

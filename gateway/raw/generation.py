@@ -1,6 +1,5 @@
 """One request on a raw backend: the `Generation` that the pipeline is given."""
 
-import asyncio
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -12,12 +11,14 @@ from gateway.core.usage import UsageMeter
 from gateway.raw.calls import first_calls
 from gateway.raw.choice import write_choice
 from gateway.raw.prepared import Prepared
+from gateway.resources.threads import in_thread
 
 
 class RawGeneration:
     def __init__(self, prepared: Prepared, meter: UsageMeter) -> None:
         self.sampling = prepared.sampling
         self.ignored = prepared.ignored
+        self.adjusted: tuple[str, ...] = ()
         self.prompts: Sequence[RawPrompt] = prepared.prompts
         self.fingerprint = prepared.profile.fingerprint
         if self.sampling.ignore_eos or self.sampling.min_tokens:
@@ -32,7 +33,7 @@ class RawGeneration:
         if grammar is not None:
             dialect = self._prepared.profile.dialect
             self._grammar = grammar
-            self._constraint = await asyncio.to_thread(dialect.constraint, grammar)
+            self._constraint = await in_thread(dialect.constraint, grammar)
         self._calls = await first_calls(self._prepared)
 
     def write(self, attempt: Attempt) -> Deltas:

@@ -74,6 +74,11 @@ class RawGenerator:
         away = replicas and all(replica.checked and replica.problem for replica in replicas)
         return not (self.profile or away)
 
+    @property
+    def places(self) -> int | None:
+        each = self.options.replica_concurrency
+        return each and each * max(1, len(self.pool.healthy(self.pool.identity)))
+
     def ready(self) -> Profile:
         if self.profile is None:
             raise not_ready()

@@ -10,6 +10,7 @@ from gateway.raw.history import template_messages
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, unmark
 from gateway.raw.model.profile import Profile
 from gateway.raw.model.template import TemplateInput
+from gateway.resources.threads import in_thread
 from gateway.upstream.dialects.base import Dialect, Fetch
 
 T = TypeVar("T")
@@ -202,5 +203,5 @@ Sized = TypeVar("Sized", str, list[int])
 
 async def _sized(value: Sized, work: Callable[[Sized], T]) -> T:
     if len(value) > _INLINE_CHARACTERS:
-        return await asyncio.to_thread(work, value)
+        return await in_thread(work, value)
     return work(value)

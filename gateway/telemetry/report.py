@@ -20,6 +20,9 @@ class Report(Struct):
     caller: str | None = None
     cache: str | None = None
     ignored: tuple[str, ...] = ()
+    adjusted: tuple[str, ...] = ()  # fields whose values the gateway changed, as `name=value`
+    user: str | None = None  # the request's own name for its end user
+    queued: float = 0  # seconds that it waited for the model's queue and places
     sampling: Sampling | None = None  # the values in force, once a model is chosen
     meter: UsageMeter | None = None  # of the answer that the request reads, which may be shared
     usage: Usage = field(default_factory=Usage)  # the meter's total, once that answer has ended

@@ -3,7 +3,6 @@
 Requests are prepared for what all of them can do, and each call is fitted to the one it reaches.
 """
 
-import asyncio
 from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import fields, replace
@@ -12,6 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from gateway.core.request import BackendCall
+from gateway.resources.threads import in_thread
 from gateway.upstream.dialects.base import Capabilities, Dialect, Facts
 
 # Where one replica has such a need, all calls have to meet it.
@@ -58,7 +58,7 @@ async def fitted(call: BackendCall, dialect: Dialect) -> BackendCall:
     if len(call.stops) > can.stops:
         call = structs.replace(call, stops=call.stops[: can.stops])
     if call.format and _differs(facts, call.written_for):
-        constraint = await asyncio.to_thread(dialect.constraint, call.format)
+        constraint = await in_thread(dialect.constraint, call.format)
         call = structs.replace(call, constraint=constraint)
     return call
 

@@ -167,6 +167,8 @@ class Exchange:
             # Unknown field names are the caller's text.
             names = [quote(name[:64], safe="") for name in report.ignored[:_MOST_IGNORED]]
             headers.append((b"x-gateway-ignored", ", ".join(names).encode()))
+        if report.adjusted:
+            headers.append((b"x-gateway-adjusted", ", ".join(report.adjusted).encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
 

@@ -14,6 +14,7 @@ from gateway.api.service import Service
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError
 from gateway.core.garbage import drop_frames
+from gateway.resources.threads import current_lane
 
 log = logging.getLogger("gateway")
 
@@ -104,6 +105,7 @@ class Router:
             raise shutting_down()
         key = self._service.keyring.identify(exchange.headers)
         exchange.report.caller = key.name if key else None
+        current_lane.set(self._state.workshop.lane(key.name if key else ""))
         return route, key
 
     async def _fail(self, raised: Exception, route: Route | None, exchange: Exchange) -> None:

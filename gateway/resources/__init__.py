@@ -1,0 +1,1 @@
+"""What all requests share in one process: its threads and its memory."""
