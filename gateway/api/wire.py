@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from gateway.cache.items import KeptItems
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta
@@ -14,6 +15,8 @@ class Wire(ABC):
     """One is made for each request. It keeps whatever of the body its reply depends on."""
 
     names_model: ClassVar[bool] = True  # whether its clients have a field for the model
+    heartbeat: ClassVar[bytes] = b": keep-alive\n\n"  # what a silent stream sends
+    keeps_items: ClassVar[bool] = False  # whether `recall` and `keep` are called
 
     def __init__(self, payload: Json, settings: Settings, report: Report) -> None:
         self.report = report  # has the model's name, and in the end the usage
@@ -38,3 +41,11 @@ class Wire(ABC):
     def broken(self, error: GatewayError) -> bytes | None:
         """What closes one that did not; by default, the route's error body as an event."""
         return None
+
+    async def recall(self, items: KeptItems, settings: Settings) -> int:
+        """Completes the request with the earlier items that it names. Gives their size in bytes."""
+        return 0
+
+    async def keep(self) -> None:
+        """Called when the reply is written, and before the client has its end."""
+        return

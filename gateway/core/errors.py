@@ -85,6 +85,18 @@ class BrokenOff(BackendFault):
     """The backend failed after part of an answer, and the answer could not be continued."""
 
 
+class Overflow(GatewayError):
+    """A prompt does not fit the context. A figure is a word where the backend gave none."""
+
+    def __init__(
+        self, tokens: int | str, limit: int | str, wanted: int | str, message: str
+    ) -> None:
+        super().__init__("context_length_exceeded", message)
+        self.tokens = tokens
+        self.limit = limit
+        self.wanted = wanted  # the answer's token limit, if the prompt alone would have fitted
+
+
 class SetupError(Exception):
     """Something that the operator has to fix: a setting, a file or a missing package."""
 
@@ -123,4 +135,4 @@ def prompt_too_long(tokens: int | str, limit: int | str, wanted: int | str = 0) 
         )
     else:
         message = f"The prompt is too long: {tokens} tokens, and the limit is {limit}. Shorten it."
-    return GatewayError("context_length_exceeded", message)
+    return Overflow(tokens, limit, wanted, message)
