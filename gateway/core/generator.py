@@ -25,6 +25,14 @@ class Attempt(Struct):
     waited: float = 0  # seconds spent waiting for a place, which count against the first token
 
 
+class Extent(Struct, gc=False):
+    """The size of one choice's prompt. What is not known is 0."""
+
+    prompt_tokens: int = 0
+    characters: int = 0
+    ids: int = 0  # how many are kept, for a backend that takes them
+
+
 class Generation(Protocol):
     """One request, made ready for one model."""
 
@@ -36,6 +44,9 @@ class Generation(Protocol):
 
     async def start(self, grammar: Format | None) -> None:
         """Does the work that all choices share. Raises if any of them could not be generated."""
+
+    def extent(self, index: int) -> Extent:
+        """Of a choice, after `start`."""
 
     def write(self, attempt: Attempt) -> Deltas:
         """Clean deltas, of which the last has a `finish`. Closing it cancels the backend's work."""

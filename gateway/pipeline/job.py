@@ -6,11 +6,12 @@ when it is made, as ASGI middleware is. The value grows twice on its way down: a
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from msgspec import Struct
 
+from gateway.access.places import Places
 from gateway.access.queue import RequestQueue
 from gateway.config.settings import ModelOptions, Settings
 from gateway.core.caller import Caller
@@ -27,11 +28,12 @@ Stage = Callable[[T], Deltas]
 
 @dataclass(eq=False, slots=True)
 class ServedModel:
-    """A model under one version of the settings. Its generator and queue may outlive it."""
+    """A model under one version of the settings. Its generator and queues may outlive it."""
 
     options: ModelOptions
     generator: Generator
     queue: RequestQueue
+    places: Places = field(default_factory=Places)
     fallback: "ServedModel | None" = None
 
     @property

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from gateway import app
 from gateway.config.sources import settings_from
 from gateway.core.events import Delta, Finish
+from gateway.core.generator import Extent
 from gateway.core.messages import Text
 from gateway.core.request import Sampling
 from tests.support.gateway import REPOSITORY
@@ -24,7 +25,7 @@ from tests.support.served import CHAT, user
 class Parrot:
     """A `Generator` with no prompt, tokens or engine. It repeats the last message."""
 
-    name, is_ready, is_connecting = "parrot", True, False
+    name, is_ready, is_connecting, places = "parrot", True, False, None
 
     def __init__(self, *given, **named):
         pass
@@ -34,13 +35,16 @@ class Parrot:
 
 
 class Repetition:
-    sampling, ignored, fingerprint = Sampling(), (), "parrot"
+    sampling, ignored, adjusted, fingerprint = Sampling(), (), (), "parrot"
 
     def __init__(self, text):
         self.prompts = [text]
 
     async def start(self, grammar):
         pass
+
+    def extent(self, index):
+        return Extent()
 
     async def write(self, attempt):
         yield Delta(attempt.index, [Text(self.prompts[0])], finish=Finish("eos", 2, 3))

@@ -1,0 +1,90 @@
+"""One budget for the bytes that a process holds on behalf of requests."""
+
+from gateway.core.errors import GatewayError
+
+# An account holds at most this many times what is left free. So one alone can take two thirds of
+# the budget, and however many fill it, the large ones are refused before the small ones.
+_HELD_PER_FREE = 2
+
+
+class Account:
+    """What one key holds. Without keys, each request has an account of its own."""
+
+    __slots__ = ("held",)
+
+    def __init__(self) -> None:
+        self.held = 0
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.held = 0
+        self._accounts: dict[str, Account] = {}
+
+    def holding(self, key_name: str | None, budget: int) -> "Holding":
+        if key_name is None:
+            return Holding(self, Account(), budget)
+        if key_name not in self._accounts:
+            self._accounts[key_name] = Account()
+        return Holding(self, self._accounts[key_name], budget)
+
+
+class Holding:
+    """One request's bytes. They are given back when the last of its users has called `release`."""
+
+    __slots__ = ("_account", "_budget", "_memory", "_users", "held")
+
+    def __init__(self, memory: Memory, account: Account, budget: int) -> None:
+        self._memory, self._account, self._budget = memory, account, budget
+        self._users = 1
+        self.held = 0
+
+    @property
+    def room(self) -> int:
+        """How much more it could hold if it were alone."""
+        return self._budget * _HELD_PER_FREE // (_HELD_PER_FREE + 1) - self.held
+
+    def check(self, size: int) -> None:
+        """Raises unless so many more bytes fit now."""
+        free = self._budget - self._memory.held - size
+        if self._account.held + size > _HELD_PER_FREE * free:
+            raise _too_large(self.held + self.room) if size > self.room else _full()
+
+    def add(self, size: int) -> None:
+        self.check(size)
+        self._change(size)
+
+    def remove(self, size: int) -> None:
+        self._change(-size)
+
+    def share(self) -> None:
+        """For work that may outlive the request."""
+        self._users += 1
+
+    def release(self) -> None:
+        if self._users == 1:
+            self._change(-self.held)
+        self._users -= 1
+
+    def _change(self, size: int) -> None:
+        if self._users:
+            self.held += size
+            self._account.held += size
+            self._memory.held += size
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f}".removesuffix(".0") + " MiB"
+
+
+def _full() -> GatewayError:
+    message = "The gateway has no memory left for this caller. Send fewer large requests at once."
+    return GatewayError("overloaded", message, retry_after=1)
+
+
+def _too_large(most: int) -> GatewayError:
+    return GatewayError(
+        "request_too_large",
+        f"This request and its reply need more than the {mebibytes(most)} of memory that one may "
+        "use. Send less at once, ask for fewer choices or logprobs, or raise max_memory_bytes.",
+    )
