@@ -26,10 +26,12 @@ async def generate(
     retries = Retries(backends, prepared.affinity(attempt.index), deadline, prepared.broke_off)
     answer = _Answer(prepared, call, retries)
     current: BackendCall | Cause = call
+    waited = attempt.waited
     while isinstance(current, BackendCall):
         replica = retries.replica
         headers = caller.forwarded_headers
-        steps = backends.send(Dispatch(replica, current, caller, headers, deadline, record))
+        dispatch = Dispatch(replica, current, caller, headers, deadline, record, waited=waited)
+        steps, waited = backends.send(dispatch), 0
         try:
             async for step in steps:
                 answer.note(step, current)

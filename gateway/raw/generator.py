@@ -76,8 +76,7 @@ class RawGenerator:
 
     @property
     def places(self) -> int | None:
-        each = self.options.replica_concurrency
-        return each and each * max(1, len(self.pool.healthy(self.pool.identity)))
+        return self.pool.places
 
     def ready(self) -> Profile:
         if self.profile is None:
@@ -116,6 +115,7 @@ class RawGenerator:
         # Until its name is known the model has the empty label, which alerts must see too.
         healthy = sum(replica.available for replica in self.pool.serving())
         self._metrics.count_replicas(self.name, healthy, len(self.pool.replicas) - healthy)
+        self._metrics.count_places(self.name, self.places)
 
     async def _refresh(self) -> None:
         leader = self.pool.leader()
@@ -162,6 +162,7 @@ class RawGenerator:
         )
         profile = await build_profile(backends, dialect, replica.ask, files, origin)
         self.profile, self._kinds, self.pool.identity = profile, _kinds(peers), identity
+        self.pool.count_places()
         return profile
 
     async def _load_files(self, facts: Facts) -> tuple[ModelFiles, str]:

@@ -49,11 +49,21 @@ class Metrics:
         duration = seconds("gateway_request_duration_seconds", "Whole requests.", "route", "model")
         first_token = seconds("gateway_time_to_first_token_seconds", "Streamed requests.", "model")
         tokens = counter("gateway_tokens", "Tokens in requests' usage.", "model", "kind")
+        by_key = counter("gateway_key_tokens", "Tokens by key name.", "key", "model", "kind")
+        prefix = counter(
+            "gateway_prefix_cache_tokens", "Prompt tokens that engines read.", "model", "result"
+        )
+        waits = seconds("gateway_queue_wait_seconds", "Waits for the queue and places.", "model")
+        reloads = counter("gateway_reloads", "Reloads of the settings.", "result")
+        dropped = counter("gateway_log_lines_dropped", "Log lines that nobody read.", "stream")
         results = counter("gateway_cache", "Cache results.", "model", "result")
         repairs = counter("gateway_repairs", "Answers that needed a repair.", "model", "kind")
         retries = counter("gateway_retries", "Backend failures worked around.", "model", "kind")
         self.in_flight = total("gateway_requests_in_flight", "Open requests.")
         queued = total("gateway_requests_queued", "Waiting in the model's queue.", "model")
+        self._places = total("gateway_places", "Backend calls that can run at once.", "model")
+        in_use = total("gateway_places_in_use", "Places that calls hold.", "model")
+        self.memory_held = total("gateway_memory_held_bytes", "Held for all requests together.")
         self._replicas = Gauge(
             "gateway_replicas",
             "Replicas by health.",
@@ -65,7 +75,11 @@ class Metrics:
         self._duration, self._first_token = cache(duration.labels), cache(first_token.labels)
         self._tokens, self._cache = cache(tokens.labels), cache(results.labels)
         self.repairs, self.retries = cache(repairs.labels), cache(retries.labels)
-        self.queued = cache(queued.labels)
+        self.queued, self.places_in_use = cache(queued.labels), cache(in_use.labels)
+        self._key_tokens, self._prefix_cache = cache(by_key.labels), cache(prefix.labels)
+        self._queue_wait = cache(waits.labels)
+        self.reloads = {result: reloads.labels(result) for result in ("applied", "rejected")}
+        self.dropped_lines = {stream: dropped.labels(stream) for stream in ("stdout", "stderr")}
 
     @cached_property
     def redis_up(self) -> Gauge:
@@ -85,14 +99,20 @@ class Metrics:
         for kind in ("retry", "failover", "fallback"):
             self.retries(model, kind)
         self.queued(model)
+        self.places_in_use(model)
 
     def count_replicas(self, model: str, healthy: int, unhealthy: int) -> None:
         self._replicas.labels(model, "healthy").set(healthy)
         self._replicas.labels(model, "unhealthy").set(unhealthy)
 
+    def count_places(self, model: str, places: int | None) -> None:
+        """A model without a limit has no series."""
+        self._places.labels(model).set(places or _WITHDRAWN)
+
     def withdraw_replicas(self, model: str) -> None:
         """A name that is no longer served must not look like a model without replicas."""
         self.count_replicas(model, _WITHDRAWN, _WITHDRAWN)
+        self.count_places(model, None)
 
     def count_request(self, report: Report, seconds: float) -> None:
         model, usage = report.model, report.usage
@@ -107,6 +127,15 @@ class Metrics:
         if usage.prompt_tokens or usage.completion_tokens:
             self._tokens(model, "prompt").inc(usage.prompt_tokens)
             self._tokens(model, "completion").inc(usage.completion_tokens)
+            if key := report.caller:
+                self._key_tokens(key, model, "prompt").inc(usage.prompt_tokens)
+                self._key_tokens(key, model, "completion").inc(usage.completion_tokens)
+        if report.cache in ("miss", "bypass"):  # any other request cost the backends nothing
+            self._queue_wait(model).observe(report.queued)
+            if usage.cached_tokens is not None:
+                uncached = max(0, usage.prompt_tokens - usage.cached_tokens)
+                self._prefix_cache(model, "hit").inc(usage.cached_tokens)
+                self._prefix_cache(model, "miss").inc(uncached)
 
     def collect(self) -> Iterable[Metric]:
         """Every worker's series, without the withdrawn ones."""
@@ -115,7 +144,7 @@ class Metrics:
             registry = CollectorRegistry()
             multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
         for metric in registry.collect():
-            metric.samples = [one for one in metric.samples if one.value != _WITHDRAWN]
+            metric.samples = [one for one in metric.samples if one.value > _WITHDRAWN]
             yield metric
 
     def scrape(self) -> bytes:

@@ -29,6 +29,7 @@ class Pool:
         self.replicas: list[Replica] = []
         self.identity: Identity | None = None  # only replicas that serve this model get requests
         self.settled = False  # all is known of the model, so its replicas may sleep
+        self.places: int | None = None  # as of the last `count_places`
         self.retry_budget = RetryBudget()
         self._options = options
         self._strangers: set[Replica] = set()
@@ -38,6 +39,14 @@ class Pool:
 
     def healthy(self, identity: Identity | None) -> list[Replica]:
         return [r for r in self.replicas if r.problem is None and r.identity == identity]
+
+    def count_places(self) -> None:
+        """While every replica is away, requests still try them, so they keep their places."""
+        each = [replica.places for replica in self.healthy(self.identity) or self.serving()]
+        if not each:
+            self.places = self._options.replica_concurrency
+        else:
+            self.places = sum(filter(None, each)) if all(each) else None
 
     def pick(self, identity: Identity, affinity: bytes, tried: Sequence[Replica] = ()) -> Replica:
         """An available replica that has not been tried, or else the next best thing.
@@ -49,10 +58,11 @@ class Pool:
             raise BackendFault("backend_unavailable", "The model has no backend. Try again.")
         if len(serving) > 1:
 
-            def rank(replica: Replica) -> tuple[bool, bool, bool, bool]:
+            def rank(replica: Replica) -> tuple[bool, ...]:
                 just_failed = bool(tried) and replica is tried[-1]
                 checked = replica.problem is None
-                return checked and not just_failed, replica.available, checked, replica not in tried
+                well = checked and not just_failed, replica.available, checked
+                return *well, replica not in tried, not replica.is_full
 
             best = max(map(rank, serving))
             serving = [replica for replica in serving if rank(replica) == best]
@@ -91,6 +101,7 @@ class Pool:
             replica.options = options
             if replica.url not in listed:
                 self._remove(replica)
+        self.count_places()
 
     def close(self) -> None:
         for replica in self.replicas:
@@ -115,6 +126,7 @@ class Pool:
     def _remove(self, replica: Replica) -> None:
         """Calls on it run to their end."""
         self.replicas.remove(replica)
+        self.count_places()
         replica.endpoint.close()
 
     async def _tend(self, replica: Replica, checked: Callable[[], None]) -> NoReturn:
@@ -123,6 +135,7 @@ class Pool:
             fault = await replica.check()
             if fault and self._should_abandon(replica, fault):
                 replica.endpoint.fail_calls(fault)
+            self.count_places()
             checked()
             interval = self._options.health_interval
             await asyncio.sleep(

@@ -55,6 +55,17 @@ class Replica:
     def available(self) -> bool:
         return self.problem is None and self.breaker.closed
 
+    @property
+    def places(self) -> int | None:
+        """How many calls it runs at once. None if nothing says."""
+        reported = self.dialect.facts.places if self.dialect else None
+        return self.options.replica_concurrency or reported
+
+    @property
+    def is_full(self) -> bool:
+        places = self.places
+        return places is not None and self.load >= places
+
     async def check(self) -> BackendFault | None:
         """Ask the server what it is. That proves it alive, and shows a change of model."""
         fault = None
@@ -121,7 +132,12 @@ class Replica:
             self.endpoint.release(connection, finished=False)
 
     async def generate(
-        self, call: BackendCall, headers: bytes, deadline: float, record: CallRecord | None = None
+        self,
+        call: BackendCall,
+        headers: bytes,
+        deadline: float,
+        record: CallRecord | None = None,
+        waited: float = 0,
     ) -> Steps:
         """Yields until a step that ends or pauses the answer. Closing it cancels the call."""
         if self.sleep:
@@ -133,7 +149,9 @@ class Replica:
         path, body = dialect.encode(call)
         if record is not None:
             record.path, record.payload = path, body
-        due = min(deadline, monotonic() + options.first_token_timeout) if call.stream else deadline
+        due = deadline
+        if call.stream:
+            due = min(deadline, monotonic() + options.first_token_timeout - waited)
         connection, finished = None, False
         self.load += 1
         try:

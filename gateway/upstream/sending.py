@@ -24,6 +24,7 @@ class Dispatch(Struct):
     deadline: float
     attempt: AttemptRecord | None = None  # these two only for a request that is to be explained
     record: CallRecord | None = None
+    waited: float = 0  # seconds of `first_token_timeout` that went by in the gateway's queue
 
 
 CallStage = Callable[[Dispatch], Steps]
@@ -31,7 +32,7 @@ CallStage = Callable[[Dispatch], Steps]
 
 def send(dispatch: Dispatch) -> Steps:
     return dispatch.replica.generate(
-        dispatch.call, dispatch.headers, dispatch.deadline, dispatch.record
+        dispatch.call, dispatch.headers, dispatch.deadline, dispatch.record, dispatch.waited
     )
 
 

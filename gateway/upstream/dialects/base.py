@@ -55,6 +55,7 @@ class Facts:
     repository_revision: str | None = None
     context: int | None = None
     max_input: int | None = None
+    places: int | None = None  # calls that it runs at once
     template: str | None = None
     bos: str | None = None
     eos: str | None = None
@@ -197,6 +198,11 @@ def model_cards(listing: Any, owner: str) -> dict[str, Json]:
     """An engine's own entries in a /v1/models reply, by id. Adapters have a `parent`."""
     cards = listing.get("data") if isinstance(listing, dict) else None
     return {card["id"]: card for card in cards or () if card.get("owned_by") == owner}
+
+
+def positive(count: Any) -> int | None:
+    """A count that a server reports, unless it is absent or makes no sense."""
+    return count if type(count) is int and count > 0 else None
 
 
 def last_part(path: str) -> str:

@@ -27,6 +27,7 @@ from gateway.upstream.dialects.base import (
     choose_model,
     last_part,
     logprob,
+    positive,
     status_error,
 )
 
@@ -213,6 +214,7 @@ def _described(props: Json, meta: Json, routed: str | None) -> Facts:
         revision=f"{meta['n_params']}-{meta['size']}" if "size" in meta else None,
         dtype=props.get("model_ftype"),
         context=defaults["n_ctx"],
+        places=positive(props.get("total_slots")),
         template=props.get("chat_template") or None,
         bos=props.get("bos_token") or None,
         eos=props.get("eos_token") or None,

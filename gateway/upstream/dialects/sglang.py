@@ -30,6 +30,7 @@ from gateway.upstream.dialects.base import (
     logprob,
     model_cards,
     parse_version,
+    positive,
     status_error,
 )
 
@@ -97,6 +98,7 @@ class SGLang(Dialect):
         else:
             everything = await fetch(f"{prefix}server_info", None) or {}
             server = {setting: everything.get(setting) for setting in _SETTINGS}
+            server["places"] = _places(everything)
         # Weights can be replaced while it runs.
         weights = (last_part(path), server["revision"], info.get("weight_version"))
         limits = (cards[base].get("max_model_len"), server["max_req_len"])  # memory may be short
@@ -110,6 +112,7 @@ class SGLang(Dialect):
             repository_revision=server["revision"],
             context=min(filter(None, limits), default=None),
             max_input=server["max_req_input_len"],
+            places=server["places"],
             extra={"server": server, "prefix": prefix, "adapter": adapter},
         )
         return cls(facts)
@@ -225,6 +228,15 @@ class SGLang(Dialect):
     async def detokenize(self, fetch: Fetch, ids: list[int]) -> str | None:
         reply = await fetch("/detokenize", {"tokens": ids, "skip_special_tokens": False})
         return str(reply["text"]) if reply else None
+
+
+def _places(server_info: Json) -> int | None:
+    """Each data-parallel scheduler reports the limit that it worked out from its memory."""
+    states = server_info.get("internal_states") or ()
+    each = [positive(state.get("effective_max_running_requests_per_dp")) for state in states]
+    if each and all(each):
+        return sum(filter(None, each))
+    return positive(server_info.get("max_running_requests"))
 
 
 async def _model_info(fetch: Fetch, known: Facts | None) -> tuple[str, Json | None]:

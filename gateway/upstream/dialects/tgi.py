@@ -23,6 +23,7 @@ from gateway.upstream.dialects.base import (
     Wanted,
     logprob,
     parse_version,
+    positive,
     status_error,
 )
 from gateway.upstream.dialects.framing import parse_json
@@ -80,6 +81,7 @@ class Tgi(Dialect):
             repository_revision=info.get("model_sha"),
             context=info["max_total_tokens"],
             max_input=info.get("max_input_tokens") or info.get("max_input_length"),
+            places=positive(info.get("max_concurrent_requests")),
             encoder_decoder=task in _SEQ2SEQ_TASKS,
             triggers=("![](",) if sees_images else (),
             extra={"stops": int(info.get("max_stop_sequences", 4))},
