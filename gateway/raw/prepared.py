@@ -1,5 +1,8 @@
 """A request bound to a model: what is forwarded, what is named as ignored, and what is refused."""
 
+import hashlib
+
+import orjson
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
@@ -28,12 +31,13 @@ class Prepared(Struct):
     broke_off: tuple[Replica, ...] = ()  # an answer that starts again avoids these
 
     def affinity(self, index: int) -> bytes:
-        """The same for every turn of a conversation, and different between conversations."""
+        """The same for every turn of a conversation under one salt, and else different."""
         if len(self.profile.backends.pool.replicas) < 2:
             return b""
+        opening = [salt] if (salt := self.sampling.cache_salt) else []
         if not isinstance(self.request.input, Chat):
-            return str(self.prompts[index // self.request.n][:_AFFINITY_CHARACTERS]).encode()
-        opening = []
+            opening.append(str(self.prompts[index // self.request.n][:_AFFINITY_CHARACTERS]))
+            return "\0".join(opening).encode()
         for message in self.request.input.messages:
             opening.append(message.text)
             if message.role == "user":
@@ -46,6 +50,12 @@ def prepare(request: Request, caller: Caller, profile: Profile) -> Prepared:
     _refuse_unsupported(request, can, profile.dialect.name)
     ignored = [*request.ignored]
     sampling = _sampling(request, profile, ignored)
+    if (
+        caller.name
+        and "cache_salt" in can.hints
+        and not profile.backends.options.share_prefix_cache
+    ):
+        sampling = replace(sampling, cache_salt=_salt(caller.name, sampling.cache_salt))
     if request.prefill == "if_available" and not can.prompt_logprobs:
         request = replace(request, prefill="no")
     if request.may_template and profile.backends.options.template_inputs:
@@ -74,6 +84,11 @@ def _sampling(request: Request, profile: Profile, ignored: list[str]) -> Samplin
     if sampling.logit_bias and vocabulary and max(sampling.logit_bias) >= vocabulary.size:
         raise invalid("logit_bias", f"Token ids must be below {vocabulary.size}.")
     return sampling
+
+
+def _salt(key_name: str, given: str | None) -> str:
+    """No caller can choose another key's. It is made of the name, which outlasts a rotation."""
+    return hashlib.sha256(orjson.dumps(["cache_salt", key_name, given])).hexdigest()[:32]
 
 
 def _as_user_turn(request: Request) -> Request:
