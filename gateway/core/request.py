@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 # Dividing logits by less than this overflows float16, and the backend then samples from NaN.
 GREEDY_BELOW = 0.01
+_FEW = 64  # messages, calls and results
 
 
 class Format(Struct, frozen=True):
@@ -65,6 +66,12 @@ class Chat(Struct, frozen=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
+    @property
+    def is_long(self) -> bool:
+        """Rendering it may be slow even if its body is small: some templates are quadratic."""
+        messages = self.messages
+        return len(messages) > _FEW or sum([len(one.parts) for one in messages]) > _FEW
+
 
 RawPrompt = str | list[int]
 
@@ -91,6 +98,10 @@ class Request(Struct, frozen=True):
     adapter: str | None = None
     user: str | None = None  # the caller's name for its end user, for the log
     ignored: tuple[str, ...] = ()  # fields that were accepted and have no effect
+
+    @property
+    def is_long(self) -> bool:
+        return isinstance(self.input, Chat) and self.input.is_long
 
     @property
     def choices(self) -> int:

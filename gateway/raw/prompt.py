@@ -1,15 +1,19 @@
 """From messages or a raw prompt to exactly what the backend is sent, and its length."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import orjson
+
+from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
 from gateway.core.request import Chat, Prompt, RawPrompt, Tools
 from gateway.raw.history import template_messages
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, unmark
 from gateway.raw.model.profile import Profile
+from gateway.raw.model.sandbox import MOST_CHARACTERS, TooCostly
 from gateway.raw.model.template import TemplateInput
+from gateway.raw.model.vocabulary import Vocabulary
 from gateway.resources.threads import in_thread
 from gateway.upstream.dialects.base import Dialect, Fetch
 
@@ -21,6 +25,9 @@ _INLINE_CHARACTERS = 32 * 1024
 _SLICE = 128 * 1024
 _CHARACTERS_PER_TOKEN = 8
 _LONGEST_TOKEN = 256
+_MOST_PARTS = 32_768  # texts, thoughts, calls and results in one chat
+# A backend tokenizes a message that spells a special token in a call of its own.
+_MOST_REMOTE_PARTS = 512
 
 
 def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
@@ -30,6 +37,8 @@ def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
             "This model has no chat template. Use /v1/completions, or start the gateway with "
             "--tokenizer REPO_OR_DIR or --chat-template FILE.",
         )
+    if chat.variables or chat.is_long:
+        _refuse_if_costly(chat)
     protect = profile.guard.protect
     messages, used_tools = [], False
     for message in template_messages(chat.messages):
@@ -47,6 +56,20 @@ def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
     if tools or used_tools:
         return profile.tooling.render(given, protect(tools.offered) if tools else ())
     return profile.template.render(given)
+
+
+def _refuse_if_costly(chat: Chat) -> None:
+    """What can be told before the template runs. Its sandbox bounds the rest."""
+    parts = sum(len(message.parts) or 1 for message in chat.messages)
+    if parts > _MOST_PARTS:
+        raise TooCostly(f"{parts} messages, calls and results, and the limit is {_MOST_PARTS}")
+    # A template may write a variable, such as `eos_token`, in every turn.
+    if (size := len(orjson.dumps(chat.variables))) * parts > MOST_CHARACTERS:
+        raise invalid(
+            "chat_template_kwargs",
+            f"chat_template_kwargs: {size} bytes are too many beside {parts} messages. With so "
+            f"many, send at most {MOST_CHARACTERS // parts}.",
+        )
 
 
 class Encoder:
@@ -131,14 +154,37 @@ class Encoder:
     async def _ids(self, text: str, marked: bool) -> list[int]:
         if not marked:
             return await self.encode(text)
+        if self._vocabulary:
+            return await in_thread(self._marked_ids, self._vocabulary, text)
+        parts = await _sized(text, lambda text: list(self._profile.guard.split(text)))
+        if len(set(parts)) > _MOST_REMOTE_PARTS:
+            raise invalid(
+                "messages",
+                "Too many messages spell a special token for the backend to tokenize each. Send "
+                "fewer, or start the gateway with --tokenizer REPO_OR_DIR.",
+            )
         ids: list[int] = []
-        limit = self._profile.max_input
-        for part, plain in self._profile.guard.split(text):
-            ids += await (self.plain(part, first=not ids) if plain else self.encode(part))
-            if limit and len(ids) > limit:
-                raise prompt_too_long(f"at least {len(ids)}", limit)
-            await asyncio.sleep(0)
+        known: dict[tuple[str, bool], list[int]] = {}  # the text between turns repeats
+        for part, plain in parts:
+            if (part, plain) not in known:
+                known[part, plain] = await (
+                    self._remote(part, True) if plain else self.encode(part)
+                )
+            ids += known[part, plain]
+            self._refuse_past_limit(len(ids))
         return ids
+
+    def _marked_ids(self, vocabulary: Vocabulary, text: str) -> list[int]:
+        ids: list[int] = []
+        for part, plain in self._profile.guard.split(text):
+            checkpoint()
+            ids += vocabulary.encode_plain(part, not ids) if plain else vocabulary.encode(part)
+            self._refuse_past_limit(len(ids))
+        return ids
+
+    def _refuse_past_limit(self, count: int) -> None:
+        if (limit := self._profile.max_input) and count > limit:
+            raise prompt_too_long(f"at least {count}", limit)
 
     async def encode(self, text: str) -> list[int]:
         """Special tokens are read from their spellings, and none is added."""
@@ -181,9 +227,8 @@ class Encoder:
             count = 0
             for start in range(0, len(text), _SLICE):
                 # A cut can make a few tokens of one, and the marks in a prompt are not tokens.
-                count += len(await self.encode(text[start : start + _SLICE].replace(MARK, ""))) - 16
-                if count > limit:
-                    raise prompt_too_long(f"at least {count}", limit)
+                count += len(await self.encode(unmark(text[start : start + _SLICE]))) - 16
+                self._refuse_past_limit(count)
 
     def _refuse_unknown(self, ids: list[int], param: str) -> None:
         if self._vocabulary and ids and max(ids) >= self._vocabulary.size:

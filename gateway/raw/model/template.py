@@ -1,20 +1,14 @@
 """Chat templates, rendered as transformers' `apply_chat_template` renders them."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec import Struct, field
 
 from gateway.core.errors import GatewayError, SetupError, invalid
 from gateway.core.request import Json
+from gateway.raw.model.sandbox import TooCostly, compile_template, run_template
 
 # Appended to a message that is to be continued; the prompt is cut where it appears.
 _OPEN_END = "\ufdd1open\ufdd1"
@@ -30,53 +24,17 @@ class TemplateInput(Struct, frozen=True):
     continue_final_message: bool = False
 
 
-class _GenerationBlocks(Extension):
-    """`{% generation %}` marks text for training. Here it only has to parse."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> Node:
-        next(parser.stream)
-        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    # Jinja's own filter sorts keys and escapes HTML, which no model was trained on.
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-_jinja = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
-)
-_jinja.filters["tojson"] = _to_json
-_jinja.globals["raise_exception"] = _refuse
-_jinja.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-
-
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source = source
         self._variables = {"documents": None, **named_tokens}
         self._knows_developer = "'developer'" in source or '"developer"' in source
         try:
-            self._template = _jinja.from_string(source)
+            self._template = compile_template(source)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(
                 f"the chat template does not parse at line {error.lineno}: {error.message}"
             ) from None
-        self._template.globals = dict(self._template.globals)  # a ChainMap halves the speed
         self._wants_parts = False
         question = TemplateInput([{"role": "user", "content": _OPEN_END}])
         if _OPEN_END not in self.attempt(question):  # some vision templates read only parts
@@ -108,13 +66,17 @@ class ChatTemplate:
             messages = [
                 m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages
             ]
+        variables = {
+            **self._variables,
+            **chat.variables,
+            "messages": messages,
+            "tools": [{"type": "function", "function": tool} for tool in tools] or None,
+            "add_generation_prompt": chat.add_generation_prompt,
+        }
         try:
-            return self._template.render(
-                self._variables | chat.variables,
-                messages=messages,
-                tools=[{"type": "function", "function": tool} for tool in tools] or None,
-                add_generation_prompt=chat.add_generation_prompt,
-            )
+            return run_template(self._template, variables)
+        except TooCostly:
+            raise
         except Exception as error:  # a template can do anything with a message it did not expect
             reason = str(error)[:300] or type(error).__name__
             raise invalid(

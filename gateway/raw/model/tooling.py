@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from gateway.core.errors import GatewayError
 from gateway.core.request import Json
+from gateway.raw.model.sandbox import TooCostly
 from gateway.raw.model.template import ChatTemplate, TemplateInput
 from gateway.raw.parsing import FAMILIES, Family, detect_family
 
@@ -149,6 +150,8 @@ class Tooling:
         chat = replace(chat, messages=messages)
         try:
             return self._template.render(chat, tools)
+        except TooCostly:
+            raise
         except GatewayError:
             # Templates that spell out a schema themselves fail on many that are valid.
             for adapt in (_completed, _flattened) if tools else ():

@@ -1,0 +1,142 @@
+"""Jinja as transformers sets it up, with a bound on what one rendering may cost.
+
+Real templates multiply a request's counts: some scan all later messages for each message, and some
+write the tools again before each turn that equals the last.
+"""
+
+import json
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from datetime import datetime
+from time import thread_time
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from gateway.core.checkpoint import checkpoint
+from gateway.core.errors import GatewayError
+
+MOST_CHARACTERS = 2**25
+_MOST_STEPS = 1_500_000  # turns of a template's loops
+_MOST_SECONDS = 2  # of CPU, for work that is no loop, such as adding to one ever longer string
+_STEPS_BETWEEN_CHECKS = 64
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class TooCostly(GatewayError):
+    """Its code and its first words make clients shorten their history."""
+
+    def __init__(self, reason: str) -> None:
+        message = f"The prompt is too long: {reason}. Send fewer messages or tools."
+        super().__init__("context_length_exceeded", message, "messages")
+
+
+class _Meter(threading.local):
+    """The cost of the rendering that this thread is doing."""
+
+    steps = 0
+    deadline = 0.0  # set at the first check, since most renderings never have one
+
+    def check(self) -> None:
+        checkpoint()
+        self.deadline = self.deadline or thread_time() + _MOST_SECONDS
+        if self.steps > _MOST_STEPS or thread_time() > self.deadline:
+            raise TooCostly("the model's chat template needs too much work for it")
+
+
+_meter = _Meter()
+
+
+def _metered(items: Iterable[Any]) -> Iterable[Any]:
+    """Every loop of a template reads its items through this."""
+    if isinstance(items, Sized) and len(items) < _STEPS_BETWEEN_CHECKS:
+        before = _meter.steps
+        _meter.steps = after = before + len(items)
+        if before // _STEPS_BETWEEN_CHECKS != after // _STEPS_BETWEEN_CHECKS:
+            _meter.check()
+        return items
+    return _one_by_one(items)
+
+
+def _one_by_one(items: Iterable[Any]) -> Iterator[Any]:
+    for number, item in enumerate(items):
+        if not number % 8:
+            _meter.steps += 8
+            if not number % _STEPS_BETWEEN_CHECKS:
+                _meter.check()
+        yield item
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    kept, room = [], MOST_CHARACTERS
+    for piece in pieces:
+        room -= len(piece)
+        if room < 0:
+            raise TooCostly(f"the model's chat template makes over {MOST_CHARACTERS} characters")
+        kept.append(piece)
+    return "".join(kept)
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks text for training. Here it only has to parse."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    concat = staticmethod(_joined)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja would reach `message.role` only after an AttributeError, at four times the cost.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which no model was trained on.
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+_jinja = _Sandbox(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
+)
+_jinja.filters |= {"tojson": _to_json, "metered": _metered}
+_jinja.globals["raise_exception"] = _refuse
+_jinja.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+
+
+def compile_template(source: str) -> jinja2.Template:
+    tree = _jinja.parse(source)
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, "metered", [], [], None, None, lineno=loop.lineno)
+    tree.set_environment(_jinja)
+    template = _jinja.from_string(tree)
+    template.globals = dict(template.globals)  # a ChainMap halves the speed
+    return template
+
+
+def run_template(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+    _meter.steps, _meter.deadline = 0, 0
+    # `Template.render` would rewrite a failure's traceback, which is slow and is never shown.
+    return _joined(template.root_render_func(template.new_context(variables)))  # type: ignore[arg-type]
