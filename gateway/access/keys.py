@@ -1,7 +1,6 @@
 """Who is calling, and which models they may use."""
 
 import hashlib
-import hmac
 from collections.abc import Mapping, Sequence
 
 from gateway.config.settings import Key, Settings
@@ -16,20 +15,27 @@ class Keyring:
             name = hashlib.sha256(b"name:" + secret.encode()).hexdigest()[:16]
             keys.append(Key(name=f"key-{name}", key=secret))
         self.by_name = {key.name: key for key in keys}
-        self._keys = [(_digest(key), key) for key in keys]
+        # A look-up's timing can tell of a hash at most, and that does not lead to a secret.
+        self._by_digest = {_digest(key): key for key in keys}
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Key | None:
-        """None when the gateway has no keys."""
-        if not self._keys:
+        """None when the gateway has no keys.
+
+        Some clients send both headers, with a placeholder or a proxy's token in one. So either
+        may hold the key, and the bearer counts if both do.
+        """
+        if not self._by_digest:
             return None
-        scheme, _, secret = headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer" or not secret.strip():
-            raise GatewayError("invalid_api_key", "Send an API key: Authorization: Bearer KEY.")
-        digest = hashlib.sha256(secret.strip()).digest()
-        matches = [key for known, key in self._keys if hmac.compare_digest(known, digest)]
-        if not matches:
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        bearer = bearer.strip() if scheme.lower() == b"bearer" else b""
+        sent = (bearer, headers.get(b"x-api-key", b"").strip())
+        for secret in sent:
+            if secret and (key := self._by_digest.get(hashlib.sha256(secret).digest())):
+                return key
+        if any(sent):
             raise GatewayError("invalid_api_key", "This API key is not one of the gateway's.")
-        return matches[0]
+        message = "Send an API key: Authorization: Bearer KEY, or x-api-key: KEY."
+        raise GatewayError("invalid_api_key", message)
 
 
 def _digest(key: Key) -> bytes:

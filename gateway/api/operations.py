@@ -11,18 +11,28 @@ from gateway.api.service import Service
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError, not_ready
 from gateway.core.request import Json
+from gateway.pipeline.job import ServedModel
+from gateway.raw.generator import RawGenerator
 
 _STARTED = int(time.time())
 
 
-def _listing(name: str) -> Json:
-    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "gateway"}
+def _listing(name: str, model: ServedModel) -> Json:
+    listing = {"id": name, "object": "model", "created": _STARTED, "owned_by": "gateway"}
+    return listing | {"max_model_len": _context(model)}
+
+
+def _context(model: ServedModel) -> int | None:
+    generator = model.generator
+    if isinstance(generator, RawGenerator) and generator.profile:
+        return generator.profile.context
+    return model.options.context_length
 
 
 async def list_models(service: Service, exchange: Exchange, key: Key | None) -> None:
     models = [model for model in service.catalog.models if model.name and may_use(key, model.names)]
-    names = [name for model in models for name in model.names]
-    await exchange.respond_json({"object": "list", "data": [_listing(name) for name in names]})
+    data = [_listing(name, model) for model in models for name in model.names]
+    await exchange.respond_json({"object": "list", "data": data})
 
 
 async def show_model(service: Service, exchange: Exchange, key: Key | None) -> None:
@@ -31,7 +41,7 @@ async def show_model(service: Service, exchange: Exchange, key: Key | None) -> N
     known = name if name in model.options.aliases else model.name
     if not known:
         raise not_ready()
-    await exchange.respond_json(_listing(known))
+    await exchange.respond_json(_listing(known, model))
 
 
 async def health(service: Service, exchange: Exchange, key: Key | None) -> None:

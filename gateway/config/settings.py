@@ -177,7 +177,7 @@ class Settings(ModelOptions):
     models: list[ModelOptions] = []
     """Several models, each with a `name` and any of the model settings."""
     api_keys: Annotated[list[Secret], Listed] = Field(default=[], repr=False)
-    """A key that callers must send as a bearer token."""
+    """A key that callers must send, as a bearer token or in `x-api-key`."""
     keys: list[Key] = []
     """Keys with names, allowed models and rate limits."""
     cors_origins: Annotated[list[Text], Listed] = []

@@ -102,6 +102,32 @@ def test_a_missing_or_wrong_key_is_a_401(models, header):
     assert "secret-" not in reply.text + gateway.log_line(reply)
 
 
+@pytest.mark.parametrize(
+    ("authorization", "api_key", "name"),
+    [
+        (None, "secret-plain", "plain"),
+        ("Bearer placeholder", "secret-hashed", "hashed"),
+        ("Basic cHJveHk6cHc=", "secret-plain", "plain"),
+        ("Bearer secret-plain", "placeholder", "plain"),
+        ("Bearer secret-plain", "secret-hashed", "plain"),
+        ("Bearer placeholder", "secret-wrong", None),
+        (None, "", None),
+    ],
+)
+def test_either_header_may_hold_the_key(models, authorization, api_key, name):
+    gateway = models["main"].gateway
+    headers = {"x-api-key": api_key} | ({"authorization": authorization} if authorization else {})
+    reply = gateway.http.get("/v1/models", headers=headers)
+    assert reply.status_code == (200 if name else 401)
+    assert re.findall(r"caller=(\w+)", gateway.log_line(reply)) == ([name] if name else [])
+
+
+def test_the_model_list_gives_each_context(models):
+    served = models["other"]
+    listed = served.gateway.http.get("/v1/models", headers=bearer("narrow")).json()["data"]
+    assert [model["max_model_len"] for model in listed] == [served.backend.context] * 2
+
+
 def test_only_probes_need_no_key(models):
     http = models["main"].gateway.http
     open_to_all = {r.path for r in ROUTES if http.request(r.method, r.path).status_code != 401}
