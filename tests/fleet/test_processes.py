@@ -1,5 +1,6 @@
 """Worker processes, and the end of a gateway."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 from tests.fleet.replicas import Flood, serve_models, several
 from tests.support.backends.script import Gate
-from tests.support.gateway import COMMAND
+from tests.support.gateway import COMMAND, run_gateway
 from tests.support.served import CHAT, user
 from tests.support.waiting import DEADLINE, eventually
 
@@ -113,6 +114,19 @@ def test_a_killed_worker_is_replaced_and_no_counter_falls_or_request_fails(serve
     assert statuses.keys() == {200}
     eventually(lambda: served.metric("requests_total") >= before + statuses[200], "the sum")
     eventually(lambda: not gateway.metric("gateway_requests_in_flight"), "the gauge to fall")
+
+
+def test_workers_that_die_at_once_are_replaced_ever_later_and_a_signal_does_not_wait(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif '--multiprocessing-fork' in sys.orig_argv: os._exit(3)"
+    )
+    flags, env = ("--backend", "127.0.0.1:9", "--workers", 2), {"PYTHONPATH": tmp_path}
+    with run_gateway(*flags, env=env, ready=False) as gateway:
+        gateway.wait_for(lambda: gateway.stderr.count("in 4 s") == 2, "the third deaths")
+        gateway.process.terminate()
+        assert gateway.process.wait(3) == 0
+        pauses = re.findall(r"status 3; starting another in (\d+) s", gateway.stderr)
+        assert sorted(pauses) == list("112244")
 
 
 def test_workers_finish_their_streams_and_end_with_a_killed_supervisor(tmp_path, monkeypatch):
