@@ -53,4 +53,4 @@ def _served(options: ModelOptions, make: MakeGenerator, before: ServedModel | No
         return ServedModel(options, make(options, None), RequestQueue(options.max_in_flight))
     same = options.model_dump() == before.options.model_dump()
     generator = before.generator if same else make(options, before.generator)
-    return ServedModel(options, generator, before.queue)
+    return ServedModel(options, generator, before.queue, before.places)
