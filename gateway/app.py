@@ -55,7 +55,7 @@ class Gateway:
         self.store_address = self._redis.address if self._redis else "memory"
         store = RedisStore(self._redis) if self._redis else MemoryStore(settings.cache_memory_bytes)
         pipeline = assembly.request_stages(store, metrics)
-        self.state = State(pipeline, Limiter(self._redis), metrics, tracer)
+        self.state = State(pipeline, Limiter(self._redis), metrics, tracer, store)
         send = assembly.call_stages(tracer)
         self._make_generator = partial(RawGenerator, send=send, metrics=metrics)
         self._tasks: asyncio.TaskGroup | None = None

@@ -11,6 +11,7 @@ from gateway.api.http.body import parse_json
 from gateway.api.http.exchange import Exchange
 from gateway.api.service import Service
 from gateway.api.wire import Wire
+from gateway.cache.items import KeptItems
 from gateway.config.settings import Key, Settings
 from gateway.core.caller import CacheMode, Caller
 from gateway.core.errors import GatewayError
@@ -50,6 +51,10 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
     report.model, report.user = model.name, request.user
     if key:
         await limiter.count_request(key, exchange.reply_headers)
+    if wire.keeps_items:
+        items = kept_items(service, exchange, key, model)
+        exchange.body_bytes += await wire.recall(items, service.settings)
+        request = wire.request
     exchange.wire = wire
     exchange.watch(heartbeats=request.stream)
     job = Job(request, _caller(exchange, key, model), model, service.settings, report)
@@ -68,6 +73,14 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
         report.read_meter()
         if key:
             limiter.charge(key, report.usage.total_tokens)
+
+
+def kept_items(
+    service: Service, exchange: Exchange, key: Key | None, model: ServedModel
+) -> KeptItems:
+    off = model.options.cache == "off" or exchange.trace or _cache_mode(exchange) == "bypass"
+    ttl = None if off else model.options.cache_ttl
+    return KeptItems(service.state.store, key.name if key else "", ttl)
 
 
 def _caller(exchange: Exchange, key: Key | None, model: ServedModel) -> Caller:
@@ -118,7 +131,10 @@ async def _stream(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
             unfinished -= 1
             _settle(report, [delta], last=not unfinished)
         if not unfinished:
-            await exchange.send_event(wire.chunk(delta) + wire.end(), last=True)
+            events = wire.chunk(delta) + wire.end()
+            if wire.keeps_items:
+                await wire.keep()
+            await exchange.send_event(events, last=True)
         elif events := wire.chunk(delta):
             await exchange.send_event(events)
 
@@ -135,6 +151,8 @@ async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
     scored = wire.request.logprobs is not None
     large = scored and sum(len(one.tokens) + len(one.prefill) for one in choices) > _INLINE_TOKENS
     body = await in_thread(encode) if large else encode()
+    if wire.keeps_items:
+        await wire.keep()
     await exchange.respond(200, body)
 
 

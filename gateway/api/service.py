@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gateway.access.keys import Keyring, may_use
 from gateway.access.limits import Limiter
 from gateway.api.http.exchange import Exchange
+from gateway.cache.stores import Store
 from gateway.catalog import Catalog
 from gateway.config.settings import Key, Settings
 from gateway.core.errors import GatewayError, not_ready, unsupported
@@ -28,6 +29,7 @@ class State:
     limiter: Limiter
     metrics: Metrics
     tracer: "Tracer | None"
+    store: Store
     request_log: RequestLog = field(default_factory=RequestLog)
     workshop: Workshop = field(default_factory=Workshop)
     open_requests: set[Exchange] = field(default_factory=set)

@@ -110,7 +110,7 @@ class Exchange:
         while True:
             wait = self._last_sent + silence - monotonic() if heartbeats else None
             if wait is not None and wait <= 0:
-                await self.send_event(b": keep-alive\n\n")
+                await self.send_event((self.wire or Wire).heartbeat)
                 continue
             try:
                 async with asyncio.timeout(wait):

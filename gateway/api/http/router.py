@@ -95,6 +95,7 @@ class Router:
             exchange.reply_headers.append((b"connection", b"close"))
         if route is None:
             hint = " Does your base URL end in /v1?" * (f"/v1{path}" in self._routes)
+            hint += " Leave /v1 off your base URL." * path.startswith("/v1/v1/")
             raise GatewayError("not_found", f"There is no route {path[:100]!r}.{hint}")
         if method != route.method and (method, route.method) != ("HEAD", "GET"):
             exchange.reply_headers.append((b"allow", route.method.encode()))
