@@ -16,6 +16,7 @@ from gateway.config.settings import Key, Settings
 from gateway.core.caller import CacheMode, Caller
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas, fold
+from gateway.core.request import Request
 from gateway.core.usage import Usage
 from gateway.pipeline.job import Job, ServedModel
 from gateway.resources.threads import in_thread
@@ -57,7 +58,7 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
         request = wire.request
     exchange.wire = wire
     exchange.watch(heartbeats=request.stream)
-    job = Job(request, _caller(exchange, key, model), model, service.settings, report)
+    job = Job(request, _caller(request, exchange, key, model), model, service.settings, report)
     try:
         deltas = service.state.pipeline(job)
         try:
@@ -83,13 +84,13 @@ def kept_items(
     return KeptItems(service.state.store, key.name if key else "", ttl)
 
 
-def _caller(exchange: Exchange, key: Key | None, model: ServedModel) -> Caller:
+def _caller(request: Request, exchange: Exchange, key: Key | None, model: ServedModel) -> Caller:
     return Caller(
         name=key.name if key else "",
         priority=key.priority if key else 0,
         cache="bypass" if exchange.trace else _cache_mode(exchange),
         forwarded_headers=_forwarded(exchange),
-        large_body=exchange.body_bytes > LARGE_BODY_BYTES,
+        large_body=exchange.body_bytes > LARGE_BODY_BYTES or request.is_long,
         may_fall_back=bool(model.fallback and may_use(key, model.fallback.names)),
         span=exchange.span,
         trace=exchange.trace,
