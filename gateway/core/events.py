@@ -18,6 +18,9 @@ Cause = Literal["eos", "stop", "length"]
 # OpenAI's stand-in for a logprob of minus infinity.
 LOGPROB_FLOOR = -9999.0
 
+# The size of a delta that is not folded further, in characters; a logprob counts as several.
+_FULL, _LOGPROB = 8 * 1024, 8
+
 MOST = 2**30 - 1  # above any token id or count
 Natural = Annotated[int, Meta(ge=0, lt=MOST)]
 
@@ -107,6 +110,14 @@ class Delta(Struct, gc=False):
     def characters(self) -> int:
         return sum([len(part.text) for part in self.parts])
 
+    @property
+    def logprobs(self) -> int:
+        """About how many tokens and alternatives it holds, which is what it costs to write."""
+        count = 0
+        for tokens in (self.tokens, self.prefill):
+            count += len(tokens) * (1 + len(tokens[-1].top)) if tokens else 0
+        return count
+
 
 Steps = AsyncGenerator[Step, None]
 Deltas = AsyncGenerator[Delta, None]
@@ -122,12 +133,29 @@ def fold(deltas: Sequence[Delta]) -> list[Delta]:
     return [_join(choices[index]) for index in sorted(choices)]
 
 
+def compact(deltas: Sequence[Delta]) -> list[Delta]:
+    """Folds each choice's small deltas. A full one is left alone, so none is copied for ever."""
+    compacted: list[Delta] = []
+    runs: dict[int, tuple[list[Delta], int]] = {}
+    for delta in deltas:
+        run, size = runs.pop(delta.index, ([], 0))
+        run.append(delta)
+        size += delta.characters + _LOGPROB * delta.logprobs
+        if size < _FULL:
+            runs[delta.index] = run, size
+        else:
+            compacted.append(_join(run))
+    return compacted + [_join(runs[index][0]) for index in sorted(runs)]
+
+
 def _join(deltas: list[Delta]) -> Delta:
     first = deltas[0]
     if len(deltas) == 1:
         return first
     parts = join_parts([part for delta in deltas for part in delta.parts])
-    tokens = [token for delta in deltas for token in delta.tokens]
+    tokens: list[Token] = []
+    for delta in deltas:
+        tokens += delta.tokens
     return Delta(first.index, parts, tokens, deltas[-1].finish, first.echo, first.prefill)
 
 

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from msgspec.structs import replace
 
 from gateway.core.errors import BrokenOff, GatewayError
-from gateway.core.events import Delta, Deltas, fold
+from gateway.core.events import Delta, Deltas, compact, fold
 from gateway.core.messages import Text
 from gateway.pipeline.contract import Breach, Contract
 from gateway.pipeline.job import ChoiceJob, Stage
@@ -93,6 +93,7 @@ class _Draft:
         self._holds_text = holds_text  # until the check, since no grammar keeps it in the format
         self._sent: list[Delta] = []
         self._held: list[Delta] = []
+        self._compact_at = _FOLD_EVERY
 
     @property
     def is_visible(self) -> bool:
@@ -110,8 +111,9 @@ class _Draft:
         if self._holds_text and (delta.calls or self._sent):
             parts = [part for part in delta.parts if type(part) is not Text]
             delta = replace(delta, parts=parts, tokens=())
-        if len(self._sent) > _FOLD_EVERY:
-            self._sent = fold(self._sent)
+        if len(self._sent) > self._compact_at:
+            self._sent = compact(self._sent)
+            self._compact_at = 2 * len(self._sent) + _FOLD_EVERY
         self._sent.append(delta)
         self._held = []
         return delta

@@ -1,11 +1,14 @@
 """One attempt at one choice: raw steps in, clean deltas out."""
 
+import asyncio
+from collections.abc import Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Literal
 
 from msgspec.structs import replace
 
-from gateway.core.events import Delta, Deltas, Finish, Step, Steps
+from gateway.core.events import Delta, Deltas, Finish, Step, Steps, Token
 from gateway.core.generator import Attempt
 from gateway.core.request import BackendCall, Chat
 from gateway.core.trace import AttemptRecord
@@ -18,6 +21,9 @@ from gateway.raw.output.splitter import Splitter
 from gateway.raw.parsing import Parser
 from gateway.raw.prepared import Prepared
 from gateway.raw.prompt import Encoder
+from gateway.resources.threads import in_thread
+
+_LOGPROBS_PER_TURN = 512  # tokens and their alternatives: about a millisecond's work
 
 
 async def write_choice(
@@ -28,7 +34,14 @@ async def write_choice(
     steps = _steps(prepared, call, attempt, writer.record)
     try:
         async for step in steps:
+            if call.prefill and writer.awaits_scores:
+                await writer.score(step.prefill)
             delta = writer.read(step)
+            while writer.behind:  # a long step is read in turns, between which others run
+                if delta is not None:
+                    yield delta
+                await asyncio.sleep(0)
+                delta = writer.read(None)
             if writer.cleaner.cause:
                 break
             if delta is not None:
@@ -63,26 +76,38 @@ class _ChoiceWriter:
         self._cached_tokens: int | None = None
         self._seed: int | None = None
         self._alternatives = request.logprobs
-        self._awaits_scores = call.prefill
+        self.awaits_scores = call.prefill
+        self.behind = False  # some of the last step is still to be read
         self._delta = Delta(index, echo=echo)
         self._usage = usage
         self._earlier_tokens = usage.completion_tokens  # of attempts that were rejected
         usage.prompt_tokens = call.prompt.tokens or 0  # it is read even if no token comes
 
-    def read(self, step: Step) -> Delta | None:
-        """The delta to send, if there is one yet. The last one is kept for `finish`."""
+    async def score(self, prefill: Sequence[Token]) -> None:
+        delta, self.awaits_scores = self._delta, False
+        scored = partial(scored_prompt, self._prepared, self._call, delta.index, prefill)
+        is_long = len(prefill) * (1 + (self._alternatives or 0)) > _LOGPROBS_PER_TURN
+        delta.prefill = await in_thread(scored) if is_long else scored()
+
+    def read(self, step: Step | None) -> Delta | None:
+        """The delta to send, if there is one yet. The last one is kept for `finish`.
+
+        Without a step, it goes on with the last one.
+        """
         delta, cleaner = self._delta, self.cleaner
-        if step.end or step.prompt_tokens or step.cached_tokens is not None or self.record:
-            self._note(step)
-        delta.parts = cleaner.feed(step)
+        if step is None:
+            delta.parts = cleaner.resume() if cleaner.behind else ()
+        else:
+            if step.end or step.prompt_tokens or step.cached_tokens is not None or self.record:
+                self._note(step)
+            delta.parts = cleaner.feed(step)
+        self.behind = cleaner.behind
         self._usage.completion_tokens = self._earlier_tokens + cleaner.count
-        if self._alternatives is not None:
-            delta.tokens = cleaner.take_tokens()
-            describe(delta.tokens, self._alternatives, self._prepared.profile.tokenizing.vocabulary)
-        if self._awaits_scores:
-            delta.prefill = scored_prompt(self._prepared, self._call, delta.index, step.prefill)
-            self._awaits_scores = False
-        if cleaner.cause or not (delta.parts or delta.tokens):
+        if (alternatives := self._alternatives) is not None:
+            delta.tokens, more = cleaner.take_tokens(1 + _LOGPROBS_PER_TURN // (2 + alternatives))
+            describe(delta.tokens, alternatives, self._prepared.profile.tokenizing.vocabulary)
+            self.behind = self.behind or more
+        if (cleaner.cause and not self.behind) or not (delta.parts or delta.tokens):
             return None
         self._delta = Delta(delta.index)
         return delta

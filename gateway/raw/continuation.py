@@ -11,6 +11,8 @@ from gateway.raw.prepared import Prepared
 from gateway.raw.prompt import Encoder
 from gateway.resources.threads import in_thread
 
+_FEW = 16
+
 
 class Transcript:
     """The answer so far, kept compactly in case another call has to continue it."""
@@ -23,13 +25,21 @@ class Transcript:
 
     def add(self, step: Step) -> None:
         """Holds back the leading bytes of a character: a continuation would write them again."""
-        if self.partial:
-            step.tokens, self.partial = self.partial + step.tokens, []
-        tokens = step.tokens
-        while tokens and not (step.end or tokens[-1].text or tokens[-1].special):
-            if tokens[-1].logprob is None:
+        tokens, whole = step.tokens, len(step.tokens)
+        while whole and not (step.end or (last := tokens[whole - 1]).text or last.special):
+            if last.logprob is None:
                 break
-            self.partial.insert(0, tokens.pop())
+            whole -= 1
+        if self.partial or whole < len(tokens):
+            if whole or step.end:
+                tokens, self.partial = self.partial + tokens[:whole], tokens[whole:]
+            else:
+                self.partial += tokens
+                tokens = []
+            step.tokens = tokens
+        if len(tokens) > _FEW:
+            self._add_many(tokens)
+            return
         for token in tokens:
             self.count += token.span
             self.text += token.text.encode()
@@ -37,6 +47,17 @@ class Transcript:
                 self.ids = None
             elif self.ids is not None:
                 self.ids.append(token.id)
+
+    def _add_many(self, tokens: list[Token]) -> None:
+        """The same, at a fraction of the cost for each token."""
+        spans = [token.span for token in tokens]
+        ids = [token.id for token in tokens if token.id is not None]
+        self.count += sum(spans)
+        self.text += "".join([token.text for token in tokens]).encode()
+        if not len(tokens) == len(ids) == spans.count(1):
+            self.ids = None
+        elif self.ids is not None:
+            self.ids.fromlist(ids)
 
 
 async def call_for_rest(

@@ -3,12 +3,14 @@
 import codecs
 from collections.abc import Sequence
 
+from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, nan_output, unsupported
 from gateway.core.events import LOGPROB_FLOOR, Token
 from gateway.core.request import BackendCall, RawPrompt
 from gateway.raw.model.vocabulary import Vocabulary
 from gateway.raw.prepared import Prepared
 
+_LONGEST_TOKEN = 256  # in characters; a longer text stands for several
 _NO_PREFILL = (
     "The backend returned no prompt logprobs. Start TGI with --enable-prefill-logprobs, or "
     "enable them on your engine."
@@ -38,6 +40,7 @@ def scored_prompt(
     if tokenizing.vocabulary:
         _spell(prefill, tokenizing.vocabulary)
     for token in prefill:
+        checkpoint()
         token.top = [one for one in token.top if one.logprob is not None][: request.logprobs]
     if prefill:
         prefill[0].logprob, prefill[0].top = None, ()
@@ -80,6 +83,7 @@ def _spell(tokens: Sequence[Token], vocabulary: Vocabulary) -> None:
     """Backends decode each id alone, which breaks characters and can lose a leading space."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     for token in tokens:
+        checkpoint()
         if token.id is not None:
             token.text = decoder.decode(vocabulary.bytes_of(token.id) or b"", token is tokens[-1])
         _spell_alternatives(token, vocabulary)
@@ -106,7 +110,11 @@ def describe(tokens: Sequence[Token], alternatives: int, vocabulary: Vocabulary 
 
 
 def _add_id_and_bytes(token: Token, vocabulary: Vocabulary) -> None:
-    if token.id is None and len(ids := vocabulary.encode(token.text)) == 1:
+    if (
+        token.id is None
+        and len(token.text) <= _LONGEST_TOKEN
+        and len(ids := vocabulary.encode(token.text)) == 1
+    ):
         token.id = ids[0]
     whole = token.text.isascii() and token.text
     if token.id is not None and token.utf8 is None and not whole:

@@ -20,7 +20,10 @@ class Run:
         steps = [Step([t if isinstance(t, Token) else Token(t) for t in one]) for one in batches]
         for step in [*steps, Step([], end)]:
             self.sent.append("".join(part.text for part in cleaner.feed(step)))
-            self.tokens += cleaner.take_tokens()
+            more = True
+            while more:
+                tokens, more = cleaner.take_tokens(most=3)
+                self.tokens += tokens
             assert self.text.startswith("".join(one.visible_text for one in self.tokens)), (
                 "sent early"
             )

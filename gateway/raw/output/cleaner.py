@@ -1,6 +1,8 @@
 """Turns one choice's raw tokens into its clean parts, true finish reason and token count."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from operator import length_hint
 
 from gateway.core.errors import nan_output
 from gateway.core.events import Cause, Part, Step, Token, join_parts
@@ -11,6 +13,13 @@ from gateway.raw.output.scanner import Cut, Ender, Scanner, Stripper
 from gateway.raw.output.splitter import Splitter
 from gateway.raw.output.stops import Stops
 from gateway.raw.parsing import Piece
+
+# Work is counted in characters that had to be scanned.
+_WORK_PER_TURN = 2048
+_WORK_PER_TOKEN = 16
+_PLAIN_PER_TURN = 4096  # tokens that need no scanning
+_PIECE = 256
+_NO_TOKENS: Iterator[Token] = iter(())
 
 
 class Cleaner:
@@ -35,6 +44,7 @@ class Cleaner:
         self.trimmed = False
         self.stripped = False
         self.problem: str | None = None
+        self.behind = False  # some of the last step is still to be cleaned
         self._markers = markers
         self._stops = Stops(stops, markers)
         self._marker_scanners = Ender(self._stops.ends), Stripper(self._stops.stripped)
@@ -49,6 +59,14 @@ class Cleaner:
         self._parsed = 0  # characters that went into the parser and did not come out as text
         self._alert: frozenset[str] | None = None  # text without these needs no scanning
         self._set_alert()
+        # What is left of the step: its tokens, one that was taken from them, and its end.
+        self._tokens = _NO_TOKENS
+        self._token: Token | None = None
+        self._step_end: Cause | None = None
+        # What is left of the token that is being scanned.
+        self._text, self._scanned, self._span = "", 0, 0
+        self._unscanned = False
+        self._work = 0
 
     @property
     def empty(self) -> bool:
@@ -60,29 +78,53 @@ class Cleaner:
         return not (self.cause == "length" and unfinished)
 
     def feed(self, step: Step) -> Sequence[Part]:
-        """Return the parts that are now certain. Once `cause` is set, the answer is over."""
+        """Return the parts that are now certain. Once `cause` is set, the answer is over.
+
+        One call does about a millisecond's work. If that leaves it `behind`, call `resume`.
+        """
         tokens = iter(step.tokens)
-        text, token = self._read_plain(tokens)
-        if token is None and not step.end:  # as in most steps
-            return [Text(text)] if text else ()
-        self._texts.append(text)
-        while token is not None:
-            self._read(token)
-            if self.cause:
-                break
+        token = None
+        if len(step.tokens) <= _PLAIN_PER_TURN:
             text, token = self._read_plain(tokens)
+            if token is None and not step.end:  # as in most steps
+                return [Text(text)] if text else ()
             self._texts.append(text)
-        if step.end and not self.cause:
-            self._end(step.end)
+        self._tokens, self._token, self._step_end = tokens, token, step.end
+        return self.resume()
+
+    def resume(self) -> Sequence[Part]:
+        self._work, self.behind = 0, True
+        while self.behind and self._work < _WORK_PER_TURN:
+            if self._unscanned:
+                self._scan_more()
+            elif self.cause:
+                self.behind = False
+            else:
+                self._read_on()
         self._close_text()
         parts, self._parts = self._parts, []
         return parts if len(parts) < 2 else join_parts(parts)
 
-    def take_tokens(self) -> Sequence[Token]:
-        """The tokens whose text has all been returned or removed."""
-        if self._pending is None:
-            return ()
-        return self._pending.release(None if self.cause else self._held)
+    def take_tokens(self, most: int) -> tuple[Sequence[Token], bool]:
+        """Tokens whose text has all been returned or removed, and whether there are more."""
+        assert self._pending is not None
+        is_over = self.cause and not self.behind
+        return self._pending.release(None if is_over else self._held, most), self._pending.behind
+
+    def _read_on(self) -> None:
+        token, self._token = self._token, None
+        if token is None:
+            count = self.count
+            text, token = self._read_plain(islice(self._tokens, _PLAIN_PER_TURN))
+            self._texts.append(text)
+            self._work += (self.count - count) * _WORK_PER_TURN // _PLAIN_PER_TURN
+        if token is not None:
+            self._work += _WORK_PER_TOKEN
+            self._read(token)
+        elif not length_hint(self._tokens):
+            if self._step_end:
+                self._end(self._step_end)
+            self.behind = self._unscanned
 
     def _read_plain(self, tokens: Iterator[Token]) -> tuple[str, Token | None]:
         """The text of the next tokens that nothing could cut or hold, and the token after them."""
@@ -100,6 +142,8 @@ class Cleaner:
                 self._pending.tokens.append(token)
         if text:
             self.count, self._spoke, self._inside_character = count, True, False
+            if self._pending is not None:
+                self._pending.read(len(text))
         return text, following
 
     def _read(self, token: Token) -> None:
@@ -151,18 +195,37 @@ class Cleaner:
             self._scan("", 0)
 
     def _scan(self, text: str, span: int) -> None:
+        """One token may stand for a whole answer, so its text is scanned a piece at a time."""
+        self._text, self._scanned, self._span = text, 0, span
+        self._scan_more()
+
+    def _scan_more(self) -> None:
+        splitter, matcher = self._splitter, self._stops.matcher
+        text = ""
+        if not (self.cause or (splitter and splitter.parser.behind)):
+            text = self._text[self._scanned : self._scanned + _PIECE]
+            self._scanned += len(text)
+            self._work += len(text)
+            if self._pending is not None:
+                self._pending.read(len(text))
         self._held = 0
         for scanner in self._marker_scanners:
             text = self._through(scanner, text)
             text += scanner.flush() if self.cause else ""
             self._held += len(scanner.held)
-        if self._splitter:
-            self._emit(self._splitter, self._parse(self._splitter, text, span))
+        self._unscanned = False
+        if splitter:
+            goes_on = self._emit(splitter, self._parse(splitter, text))
+            if goes_on and splitter.parser.behind:
+                self._unscanned = True
+                self._work += _PIECE
         else:
             self._add_content(text)
-        if matcher := self._stops.matcher:
-            self._texts.append(matcher.flush() if self.cause else "")
+        if matcher:
+            self._texts.append(matcher.flush() if self.cause and not self._unscanned else "")
             self._held += len(matcher.held)
+        if not self.cause and self._scanned < len(self._text):
+            self._unscanned = True
         self._set_alert()
 
     def _set_alert(self) -> None:
@@ -190,18 +253,19 @@ class Cleaner:
                 self._pending.remove(0, self._held)
         return text
 
-    def _parse(self, splitter: Splitter, text: str, span: int) -> list[Piece]:
+    def _parse(self, splitter: Splitter, text: str) -> list[Piece]:
         parser = splitter.parser
         undecided, was_thinking = parser.held + len(text), parser.thinking
-        pieces = parser.feed(text)
+        pieces = parser.feed(text, _PIECE)
         if was_thinking or parser.thinking:
-            self.thought_count += span
+            self.thought_count += self._span
+            self._span = 0
         if parser.problem:  # nothing that follows can mend it
             self.cause = self.cause or "eos"
         if self.cause:
-            pieces += parser.finish(cut=self.cause == "length")
+            pieces += parser.finish(self.cause == "length", _PIECE)
             self.problem = parser.problem
-        held = 0 if self.cause else parser.held
+        held = parser.held
         kept = sum(len(piece) for kind, piece in pieces if kind == "content")
         self._parsed += len(text) - kept
         self._held += held
@@ -210,14 +274,15 @@ class Cleaner:
             self._pending.remove(self._held + behind, max(0, undecided - held - kept))
         return pieces
 
-    def _emit(self, splitter: Splitter, pieces: list[Piece]) -> None:
+    def _emit(self, splitter: Splitter, pieces: list[Piece]) -> bool:
+        """Returns False if a piece has ended the answer."""
         matcher = self._stops.matcher
         for kind, piece in pieces:
             if kind == "content":
                 self._add_content(piece)
                 if matcher and matcher.match:
                     self.problem = None  # it lay in text that the stop has cut off
-                    return
+                    return False
             elif part := splitter.part(kind, piece):
                 if matcher:  # what it holds was written before this part
                     self._texts.append(matcher.release())
@@ -226,4 +291,5 @@ class Cleaner:
                     self._parts.append(part)
             else:
                 self.cause, self.problem = "eos", None
-                return
+                return False
+        return True

@@ -8,6 +8,7 @@ from gateway.raw.output.scanner import Spellings
 
 # Spellings that are turn markers wherever a template prints them, flagged as special or not.
 MARKER_SHAPE = re.compile(r"<[|｜][^<>\s]{1,60}[|｜]>|<(?:start|end)_of_turn>|\[/?INST\]|<</?SYS>>")
+_ANGLED, _SQUARE = re.compile(r"<[^<>]+>"), re.compile(r"\[[^\[\]]+\]")
 
 
 class Markers:
@@ -29,6 +30,10 @@ class Markers:
         self._known = self.stripped | frozenset(self.specials.values())
         self._initials = frozenset(spelling[0] for spelling in self._known)
         self._all_spelled = "\0".join(self._known)
+        self._longest = max(map(len, self._known), default=0)
+        self._unbracketed = [
+            one for one in self._known if not (_ANGLED.fullmatch(one) or _SQUARE.fullmatch(one))
+        ]
 
     @cached_property
     def without_ends(self) -> "Markers":
@@ -39,8 +44,10 @@ class Markers:
         """The markers that are a part, but not the whole, of a caller's stop."""
         if self._initials.isdisjoint(stop):
             return set()
-        return {marker for marker in self._known if marker in stop and marker != stop}
+        # There may be thousands, but nearly all are in brackets, which one search finds.
+        found = self._known.intersection(_ANGLED.findall(stop) + _SQUARE.findall(stop))
+        return {*found, *[marker for marker in self._unbracketed if marker in stop]} - {stop}
 
     def within_a_marker(self, stop: str) -> bool:
         """Whether a backend that matches stops on raw tokens could see this one in a marker."""
-        return stop not in self._known and stop in self._all_spelled
+        return len(stop) < self._longest and stop not in self._known and stop in self._all_spelled

@@ -6,6 +6,7 @@ from collections.abc import Collection
 # Removing a marker can join its neighbours into another one. This bounds how deep that is
 # followed, and with it how much a run such as "<<<<<<" is held back.
 _NESTING = 8
+_MANY = 64  # spellings with one last character; a tokenizer may reserve thousands
 
 # A removal: how many characters follow it, and how many it took.
 Cut = tuple[int, int]
@@ -18,15 +19,28 @@ class Spellings:
         self._sorted = sorted(set(spellings))
         self._longest = max(map(len, spellings), default=0)
         self.initials = frozenset(spelling[0] for spelling in spellings)
+        self._all = frozenset(spellings)
+        by_final: dict[str, list[str]] = {}
+        for spelling in sorted(self._all, key=len, reverse=True):
+            by_final.setdefault(spelling[-1], []).append(spelling)
+        self._by_final = {final: tuple(group) for final, group in by_final.items()}
+        self._lengths = sorted(set(map(len, spellings)), reverse=True)
 
-    def first_complete(self, text: str) -> tuple[int, str] | None:
-        """The match that ends first; of several, the longest."""
-        matches = [
-            (start + len(spelling), start, spelling)
-            for spelling in self._sorted
-            if (start := text.find(spelling)) >= 0
-        ]
-        return min(matches)[1:] if matches else None
+    def first_complete(self, text: str, searched: int) -> tuple[int, str] | None:
+        """The match that ends first, after the `searched` characters; of several, the longest."""
+        by_final = self._by_final
+        for end, final in enumerate(text[searched:], searched + 1):
+            if final in by_final and (spelling := self._ending(text, end, by_final[final])):
+                return end - len(spelling), spelling
+        return None
+
+    def _ending(self, text: str, end: int, group: tuple[str, ...]) -> str:
+        if len(group) > _MANY:
+            tails = (text[end - length : end] for length in self._lengths if length <= end)
+            return next((tail for tail in tails if tail in self._all), "")
+        if not text.endswith(group, 0, end):
+            return ""
+        return next(spelling for spelling in group if text.endswith(spelling, 0, end))
 
     def open_from(self, text: str, end: int) -> int:
         """Where the longest tail of `text[:end]` that could grow into a match begins."""
@@ -62,8 +76,12 @@ class Ender(Scanner):
     released = ""  # text before `held` that has been passed on, and could still begin a match
 
     def feed(self, text: str, cuts: list[Cut]) -> str:
-        text, sent = self.released + self.held + text, len(self.released)
-        if found := self.spellings.first_complete(text):
+        sent = len(self.released)
+        searched = sent + len(self.held)
+        if not searched and self.spellings.initials.isdisjoint(text):
+            return text
+        text = self.released + self.held + text
+        if found := self.spellings.first_complete(text, searched):
             start, self.match = found
             self.released = self.held = ""
             cuts.append((0, len(text) - max(start, sent)))
@@ -82,12 +100,14 @@ class Stripper(Scanner):
     """Removes every spelling, and lets the text go on."""
 
     def feed(self, text: str, cuts: list[Cut]) -> str:
-        text = self.held + text
-        while found := self.spellings.first_complete(text):
+        if not self.held and self.spellings.initials.isdisjoint(text):
+            return text
+        text, searched = self.held + text, len(self.held)
+        while found := self.spellings.first_complete(text, searched):
             start, spelling = found
             rest = text[start + len(spelling) :]
             cuts.append((len(rest), len(spelling)))
-            text = text[:start] + rest
+            text, searched = text[:start] + rest, start
         start = len(text)
         for _ in range(_NESTING):
             start, end = self.spellings.open_from(text, start), start

@@ -20,6 +20,7 @@ from gateway.raw.parsing.values import (
 Kind = Literal["content", "reasoning", "call", "arguments"]
 
 _CALL_KEYS = ('"name"', '"arguments"', '"parameters"', '"type"', '"id"')
+_LONGEST_HEAD = 512  # around a name or a key; the patterns for those are not linear
 
 
 class CallReader:
@@ -37,6 +38,7 @@ class CallReader:
         self._family = family
         self._source = source
         self._emit = emit
+        self._types: dict[str, dict[str, set[str]]] = {}
 
     def after(self, opener: str) -> Reading[None]:
         """Read what follows a marker that opens a section or a call."""
@@ -134,7 +136,7 @@ class CallReader:
         closers = (syntax.closes, syntax.closes_empty)
         values = ("{", '"{', tags.opens if tags else "")
         head = yield from source.before(*values, *closers, *self._family.openers)
-        match = re.fullmatch(syntax.head + r'\s*(?:null|"")?', head.rstrip())
+        match = _fullmatch(syntax.head + r'\s*(?:null|"")?', head.rstrip())
         if not match or (source.cut and source.exhausted):
             raise Unreadable
         self.begin(match["name"])
@@ -144,16 +146,21 @@ class CallReader:
                 yield from source.next("```")
             yield from source.next(*closers)
         elif tags:
-            yield from self._tagged(syntax, tags, property_types(self.tools.get(match["name"])))
+            yield from self._tagged(syntax, tags, dict(self._types_of(match["name"])))
         else:
             if syntax.closes:
                 yield from self._expect(*closers)
             self.write("{}")
 
+    def _types_of(self, name: str) -> dict[str, set[str]]:
+        if name not in self._types:
+            self._types[name] = property_types(self.tools.get(name))
+        return self._types[name]
+
     def _tagged(self, syntax: Syntax, tags: Tags, unseen: dict[str, set[str]]) -> Reading[None]:
         source, separator = self._source, "{"
         while (yield from source.next(tags.opens)):
-            match = re.fullmatch(tags.key, (yield from source.before(tags.splits)))
+            match = _fullmatch(tags.key, (yield from source.before(tags.splits)))
             if not match or not (yield from source.take(tags.splits)):
                 raise Unreadable
             types = unseen.pop(match["key"], set())
@@ -223,6 +230,10 @@ class _Value:
 
     def close(self) -> None:
         self._write('"' if self._streaming else typed("".join(self._parts), self._types))
+
+
+def _fullmatch(pattern: str, text: str) -> re.Match[str] | None:
+    return re.fullmatch(pattern, text) if len(text) <= _LONGEST_HEAD else None
 
 
 def _as_object(text: str) -> str:

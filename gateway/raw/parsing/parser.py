@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cache, partial
+from math import inf
 from typing import Literal, NamedTuple
 
 from gateway.core.request import Json
@@ -56,20 +57,38 @@ class Parser:
         """How many trailing characters are undecided."""
         return self._source.length - self._settled
 
-    def feed(self, text: str) -> list[Piece]:
+    @property
+    def behind(self) -> bool:
+        """Whether some text is still unread. The last call must then be made again, with none."""
+        return bool(self._source.later)
+
+    def feed(self, text: str, most: float = inf) -> list[Piece]:
+        """Reads about `most` characters at the most."""
         self._source.add(text)
-        next(self._reading, None)
+        self._read(most)
         self.idle_unless = self._stops.initials if self._stops and not self.held else None
         return self._take_pieces()
 
-    def finish(self, cut: bool) -> list[Piece]:
+    def finish(self, cut: bool, most: float = inf) -> list[Piece]:
         """End the text. A call that the token limit `cut` stays just as it is."""
-        self._source.ended, self._source.cut = True, cut
-        if not (cut and self._calls.named):
-            next(self._reading, None)
-        self._reading.close()
-        self._settled, self.idle_unless = self._source.length, None
+        source = self._source
+        self._read(most)
+        if not (source.later or source.closed):
+            source.close(cut)
+            if not (cut and self._calls.named):
+                next(self._reading, None)
+                self._read(most)
+        if not source.later:
+            self._reading.close()
+            self._settled = source.length
+        self.idle_unless = None
         return self._take_pieces()
+
+    def _read(self, most: float) -> None:
+        source = self._source
+        while source.later and most > 0:
+            most -= source.advance()
+            next(self._reading, None)
 
     def close(self) -> None:
         """Breaks two reference cycles: the reading and the call reader refer back to the parser."""
@@ -161,7 +180,7 @@ class Parser:
         except Unreadable as error:
             expected = self._constraint == "call" or not (bare or mentioned)
             if source.cut and expected:
-                source.seek(source.length)
+                yield from source.skip_rest()
             elif not calls.named and (bare or mentioned or not calls.tools):
                 self._prose_until = 0 if bare else source.offset
                 source.seek(start)

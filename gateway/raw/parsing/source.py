@@ -5,6 +5,7 @@ marker, so its result cannot depend on how the text was split.
 """
 
 import re
+from collections import deque
 from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
@@ -13,6 +14,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
+_WINDOW = 256
 _BLANK = re.compile(r"[ \t\r\n]*")
 
 
@@ -38,35 +40,60 @@ def spellings(*texts: str) -> MarkerSet:
 
 
 class Source:
+    """The reader sees a window of the text. Past its end, it yields as if no more had come.
+
+    So whoever moves the window decides how much is read at once, even after a long step back.
+    """
+
     def __init__(self) -> None:
         self.length = 0
-        self.ended = False
+        self.closed = False  # no more text will be added
+        self.ended = False  # and the window reaches its end
         self.cut = False  # it was the token limit that ended it
+        self.later: deque[str] = deque()  # the text after the window
         self._earlier: list[str] = []
         self._text = ""
+        self._start = 0
         self._at = 0
 
     @property
     def offset(self) -> int:
-        return self.length - len(self._text) + self._at
+        return self._start + self._at
 
     @property
     def exhausted(self) -> bool:
         return self.ended and self._at == len(self._text)
 
     def add(self, text: str) -> None:
-        self._earlier.append(self._text[: self._at])
-        self._text, self._at = self._text[self._at :] + text, 0
         self.length += len(text)
+        if len(text) > _WINDOW:
+            self.later += [text[at : at + _WINDOW] for at in range(0, len(text), _WINDOW)]
+        elif text:
+            self.later.append(text)
+
+    def close(self, cut: bool) -> None:
+        self.closed, self.ended, self.cut = True, not self.later, cut
+
+    def advance(self) -> int:
+        """Moves the window on, and returns by how many characters."""
+        if self._at > _WINDOW:
+            self._earlier.append(self._text[: self._at])
+            self._text, self._start, self._at = self._text[self._at :], self.offset, 0
+        text = self.later.popleft()
+        self._text += text
+        self.ended = self.closed and not self.later
+        return len(text)
 
     def seek(self, offset: int) -> None:
         """Go back to text that was read before."""
-        self._at += offset - self.offset
-        parts = [self._text]
-        while self._at < 0:
-            parts.append(self._earlier.pop())
-            self._at += len(parts[-1])
-        self._text = "".join(reversed(parts))
+        while offset < self._start:
+            self.later.appendleft(self._text)
+            self._text, self.ended = self._earlier.pop(), False
+            self._start -= len(self._text)
+        self._at = offset - self._start
+
+    def skip_rest(self) -> Reading[None]:
+        yield from self.until(spellings(), lambda _: None)
 
     def peek(self, *options: str) -> Reading[str]:
         """The first of the options that comes next, or ""."""
