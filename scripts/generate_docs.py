@@ -9,7 +9,7 @@ from msgspec.structs import fields
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from gateway.config.settings import Key, ModelOptions, Settings
+from gateway.config.settings import Key, ModelEntry, ModelOptions, Settings
 from gateway.config.sources import LISTS, flag_name
 from gateway.core.request import Sampling
 from gateway.upstream.dialects import DIALECTS
@@ -87,6 +87,11 @@ def settings() -> str:
     sections = [
         ("The gateway", "", own),
         ("A model", f"{ModelOptions.__doc__}\n\n", ModelOptions.model_fields),
+        (
+            "A split",
+            "An entry of `models` with no backends.\n\n",
+            {"split": ModelEntry.model_fields["split"]},
+        ),
         ("A key", "Each entry of `keys`.\n\n", Key.model_fields),
     ]
     return "\n".join(

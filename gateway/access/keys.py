@@ -13,10 +13,10 @@ class Keyring:
         for secret in settings.api_keys:
             # Named by its hash, so that every gateway calls it the same.
             name = hashlib.sha256(b"name:" + secret.encode()).hexdigest()[:16]
-            keys.append(Key(name=f"key-{name}", key=secret))
+            keys.append(Key(name=f"key-{name}", key=[secret]))
         self.by_name = {key.name: key for key in keys}
         # A look-up's timing can tell of a hash at most, and that does not lead to a secret.
-        self._by_digest = {_digest(key): key for key in keys}
+        self._by_digest = {digest: key for key in keys for digest in key.digests}
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Key | None:
         """None when the gateway has no keys.
@@ -36,12 +36,6 @@ class Keyring:
             raise GatewayError("invalid_api_key", "This API key is not one of the gateway's.")
         message = "Send an API key: Authorization: Bearer KEY, or x-api-key: KEY."
         raise GatewayError("invalid_api_key", message)
-
-
-def _digest(key: Key) -> bytes:
-    if key.key_sha256:
-        return bytes.fromhex(key.key_sha256)
-    return hashlib.sha256((key.key or "").encode()).digest()
 
 
 def may_use(key: Key | None, names: Sequence[str]) -> bool:

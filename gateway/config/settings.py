@@ -1,10 +1,12 @@
 """Every setting, once. The flags, the variables and the settings page are generated from here."""
 
-from typing import Annotated, Any, Literal
+from hashlib import sha256
+from typing import Annotated, Any, Literal, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from gateway.config.values import (
+    AnyNumber,
     Backends,
     CachePolicy,
     Count,
@@ -16,7 +18,9 @@ from gateway.config.values import (
     Redis,
     Seconds,
     Secret,
+    Sha256,
     Text,
+    Weights,
 )
 
 MIB = 1024 * 1024
@@ -26,6 +30,12 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _any_letter_case(cls, value: Any, info: ValidationInfo) -> Any:
+        enumerated = get_origin(cls.model_fields[info.field_name or ""].annotation) is Literal
+        return value.strip().lower() if enumerated and isinstance(value, str) else value
 
 
 class Defaults(Section):
@@ -98,6 +108,9 @@ class ModelOptions(Section):
     """Which answers to cache: every valid one, only greedy and seeded ones, or none."""
     cache_ttl: Seconds = 3600
     """Seconds that an answer stays cached."""
+    cache_version: Text | None = None
+    """Any text. Answers that were cached under another are misses, so change it with the
+    weights."""
     connect_timeout: Seconds = 5
     """Seconds to wait for a connection to a backend."""
     first_token_timeout: Seconds = 120
@@ -139,13 +152,23 @@ class ModelOptions(Section):
     """Choices of one request that are generated at once."""
 
 
+class ModelEntry(ModelOptions):
+    split: Weights | None = None
+    """In place of backends, other models and their weights, such as `{v1: 95, v2: 5}`. Each
+    conversation stays with one of them. A split may also have `aliases` and a `fallback`."""
+
+
 class Key(Section):
     name: Text
     """The caller's name in logs. Its cache entries and its limits belong to this name."""
-    key: Secret | None = Field(default=None, repr=False)
-    """The key itself."""
-    key_sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$", repr=False)
-    """The key's SHA-256 in hex, in place of `key`."""
+    key: Annotated[list[Secret], AnyNumber] = Field(default=[], repr=False)
+    """The key itself, or a list of them while it is rotated."""
+    key_sha256: Annotated[list[Sha256], AnyNumber] = Field(default=[], repr=False)
+    """In place of `key`, its SHA-256 in hex, or a list of them."""
+    key_file: Text | None = None
+    """In place of `key`, a file with one on each line. A change to it reloads the settings."""
+    admin: bool = False
+    """Whether it may read `/status`."""
     models: Annotated[list[Text], Listed] | None = None
     """The models that it may use. By default, all."""
     requests_per_minute: Count | None = None
@@ -158,10 +181,16 @@ class Key(Section):
     """Requests that one process runs for this key at once. Any more get a 429."""
 
     @model_validator(mode="after")
-    def _one_secret(self) -> "Key":
-        if (self.key is None) == (self.key_sha256 is None):
-            raise ValueError("give either key or key_sha256")
+    def _one_kind_of_secret(self) -> "Key":
+        if sum(map(bool, (self.key, self.key_sha256, self.key_file))) != 1:
+            raise ValueError("give either key or key_sha256, or else key_file")
         return self
+
+    @property
+    def digests(self) -> set[bytes]:
+        """The SHA-256 of each of its secrets."""
+        plain = {sha256(secret.encode()).digest() for secret in self.key}
+        return plain | set(map(bytes.fromhex, self.key_sha256))
 
 
 class Settings(ModelOptions):
@@ -169,13 +198,17 @@ class Settings(ModelOptions):
     """Address to listen on."""
     port: int = Field(default=8000, ge=0, le=65535)
     """Port to listen on; 0 picks a free one."""
+    tls_cert: Text | None = None
+    """PEM file with the certificate and its chain. With it, the port serves only HTTPS."""
+    tls_key: Text | None = None
+    """PEM file with that certificate's private key, unless `tls_cert` holds it too."""
     workers: Count = 1
     """Processes that serve requests."""
     local: LocalModel = None
     """Run a model in a child process: a GGUF file, a folder or a Hub repository. As a bare flag
     or `true`, a small default model."""
-    models: list[ModelOptions] = []
-    """Several models, each with a `name` and any of the model settings."""
+    models: list[ModelEntry] = []
+    """Several models, each with a `name`, and either a `split` or any of the model settings."""
     api_keys: Annotated[list[Secret], Listed] = Field(default=[], repr=False)
     """A key that callers must send, as a bearer token or in `x-api-key`."""
     keys: list[Key] = []
@@ -236,15 +269,21 @@ class Settings(ModelOptions):
     def serves_playground(self) -> bool:
         return bool(self.local) if self.playground is None else self.playground
 
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.keys or self.api_keys)
+
     def served_models(self) -> list[ModelOptions]:
-        """The options of each model: the top-level ones, overridden by those that it sets."""
+        """The options of each model with backends: its own, and else the top-level ones."""
         shared = {name: getattr(self, name) for name in ModelOptions.model_fields}
         if not self.models:
             return [ModelOptions.model_construct(**shared)]
         shared |= {"name": None, "aliases": [], "fallback": None}
         return [
             ModelOptions.model_construct(
-                **shared | {name: getattr(model, name) for name in model.model_fields_set}
+                **shared
+                | {name: getattr(model, name) for name in model.model_fields_set & {*shared}}
             )
             for model in self.models
+            if not model.split
         ]

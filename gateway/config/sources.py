@@ -1,11 +1,8 @@
 """Reads the settings. Flags override variables, which override the file."""
 
-import codecs
-import difflib
 import logging
 import re
-from collections.abc import Hashable, Iterable, Mapping
-from hashlib import sha256
+from collections.abc import Collection, Hashable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,7 +11,10 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from gateway.config.settings import Defaults, Key, ModelOptions, Settings
+from gateway.config.conflicts import conflicts, nearest
+from gateway.config.files import Files
+from gateway.config.settings import Defaults, Key, ModelEntry, Settings
+from gateway.config.values import header_safe
 from gateway.core.errors import SetupError
 from gateway.core.request import Json
 
@@ -29,9 +29,10 @@ LISTS = {
     "cors_origins": "cors_origin",
 }
 FILE_ONLY = ("models", "keys", "defaults")
+ADMIN_KEY = "GATEWAY_ADMIN_KEY"  # no setting: `gateway status` sends it
 
 _PLURAL = {singular: plural for plural, singular in LISTS.items()}
-_SECTIONS: dict[Any, type[BaseModel]] = {"models": ModelOptions, "keys": Key, "defaults": Defaults}
+_SECTIONS: dict[Any, type[BaseModel]] = {"models": ModelEntry, "keys": Key, "defaults": Defaults}
 _SECRET = re.compile(r"\$(\$?)\{(\w+)\}")
 _SHELL_FORM = re.compile(r"\A\$[A-Z][A-Z_0-9]+\Z|\A\$\(\w+\)\Z|(?<!\$)\$\{\w+:?[-=?+][^}]*\}")
 # What Kubernetes sets in every pod of a namespace with a Service named gateway or gateway-*.
@@ -46,35 +47,82 @@ def variable_name(setting: str) -> str:
     return f"GATEWAY_{LISTS.get(setting, setting).upper()}"
 
 
-def load_settings(flags: Json, config: str | None, environment: Mapping[str, str]) -> Settings:
-    config = config or environment.get("GATEWAY_CONFIG")
-    from_file = _read_file(Path(config), environment) if config else {}
+def settings_file(config: str | None, environment: Mapping[str, str]) -> str | None:
+    return config or environment.get("GATEWAY_CONFIG")
+
+
+def load_settings(
+    flags: Json, config: str | None, environment: Mapping[str, str], files: Files | None = None
+) -> Settings:
+    """`files` is left with a record of each file that was read, even if the settings are wrong."""
+    config, files = settings_file(config, environment), files or Files()
+    from_file = _read_file(Path(config), environment, files) if config else {}
     from_variables = _read_variables(environment)
-    origins = {name: variable_name(name) for name in from_variables}
-    origins |= {name: flag_name(name) for name in flags}
+    origins = _origins(flags, from_variables)
     _let_win(origins, from_file.get("models"))
-    return _validated(from_file | from_variables | flags, origins, config)
+    settings = _validated(from_file | from_variables | flags, origins, config, files)
+    return _consistent(settings, config)
+
+
+def load_some(
+    names: Collection[str], flags: Json, config: str | None, environment: Mapping[str, str]
+) -> Settings:
+    """Only these settings, for a command that needs no model and not every secret."""
+    config, files = settings_file(config, environment), Files()
+    from_file = _read_file(Path(config), environment, files, only=names) if config else {}
+    wanted = {variable_name(name) for name in names}
+    from_variables = _read_variables({k: v for k, v in environment.items() if k in wanted})
+    origins = _origins(flags, from_variables)
+    return _validated(from_file | from_variables | flags, origins, config, files)
 
 
 def settings_from(
     config: str | PathLike[str] | Mapping[str, Any], environment: Mapping[str, str]
 ) -> Settings:
     """Settings from a file or its content. The environment is read only for a `${NAME}` in it."""
+    files = Files()
     if isinstance(config, Mapping):
-        content = _expand(dict(config), environment, "the configuration")
-        return _validated(_sections(content), {}, None)
-    return _validated(_read_file(Path(config), environment), {}, str(config))
+        name, values = None, _sections(_expand(dict(config), environment, "the configuration"))
+    else:
+        name, values = str(config), _read_file(Path(config), environment, files)
+    return _consistent(_validated(values, {}, name, files), name)
 
 
-def _validated(values: Json, origins: dict[str, str], config: str | None) -> Settings:
+def _origins(flags: Json, from_variables: Json) -> dict[str, str]:
+    origins = {name: variable_name(name) for name in from_variables}
+    return origins | {name: flag_name(name) for name in flags}
+
+
+def _validated(values: Json, origins: dict[str, str], config: str | None, files: Files) -> Settings:
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
         problems = [_describe(problem, origins, config) for problem in error.errors()]
         raise SetupError("\n".join(problems)) from None
-    for problem in _conflicts(settings):
+    return settings.model_copy(update={"keys": [_with_file(key, files) for key in settings.keys]})
+
+
+def _consistent(settings: Settings, config: str | None) -> Settings:
+    for problem in conflicts(settings):
         raise SetupError(f"{config}: {problem}" if config else problem)
     return settings
+
+
+def _with_file(key: Key, files: Files) -> Key:
+    """The key with the secrets in its `key_file`, so that the settings are a whole value."""
+    if not key.key_file:
+        return key
+    where = f"key_file of {key.name!r}"
+    try:
+        lines = [line.strip() for line in files.text(Path(key.key_file)).splitlines()]
+        secrets = [header_safe(line) for line in lines if line and not line.startswith("#")]
+    except SetupError as error:
+        raise SetupError(f"{where}: {error}") from None
+    except ValueError:
+        raise SetupError(f"{where}: each key in {key.key_file} must be printable ASCII") from None
+    if not secrets:
+        raise SetupError(f"{where}: {key.key_file} holds no key; write one on each line")
+    return key.model_copy(update={"key": secrets})
 
 
 def _let_win(origins: dict[str, str], models: Any) -> None:
@@ -96,12 +144,12 @@ def _read_variables(environment: Mapping[str, str]) -> Json:
     injected = []
     for variable, value in sorted(environment.items()):
         name = known.get(variable)
-        if not variable.startswith("GATEWAY_") or variable == "GATEWAY_CONFIG":
+        if not variable.startswith("GATEWAY_") or variable in ("GATEWAY_CONFIG", ADMIN_KEY):
             continue
         if value.startswith("tcp://") or (name is None and _INJECTED.search(variable)):
             injected.append(variable)
         elif name is None:
-            log.warning("Ignoring the unknown variable %s%s", variable, _nearest(variable, known))
+            log.warning("Ignoring the unknown variable %s%s", variable, nearest(variable, known))
         elif name in LISTS:
             if listed := [one.strip() for one in re.split(r"[,\n]", value) if one.strip()]:
                 values[name] = listed
@@ -138,17 +186,15 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_file(path: Path, environment: Mapping[str, str]) -> Json:
+def _read_file(
+    path: Path, environment: Mapping[str, str], files: Files, only: Collection[str] | None = None
+) -> Json:
+    text = files.text(path)
     try:
-        data = path.expanduser().read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
         document, *more = [one for one in yaml.load_all(text, _Loader) if one is not None] or [{}]
+        if only is not None and isinstance(document, dict):
+            document = {name: one for name, one in _section(document).items() if name in only}
         document = _expand(document, environment, path)
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:  # its full text would quote the line, secrets and all
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         odd = re.search(r"(?m)^ *\t|\xa0", text)
@@ -209,11 +255,6 @@ def _expand(value: Any, environment: Mapping[str, str], path: Path | str) -> Any
     return _SECRET.sub(secret, value)
 
 
-def _nearest(name: str, valid: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(valid), 1, cutoff=0.3)
-    return f"; did you mean {close[0]}?" if close else ""
-
-
 def _describe(problem: ErrorDetails, origins: dict[str, str], config: str | None) -> str:
     place = problem["loc"]
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)[1:]
@@ -224,55 +265,8 @@ def _describe(problem: ErrorDetails, origins: dict[str, str], config: str | None
     section = next((_SECTIONS[part] for part in place[-2::-1] if part in _SECTIONS), Settings)
     if name in Settings.model_fields:
         return f"{where}: this setting belongs at the top level"
+    if name == "split":
+        return f"{where}: this setting belongs to an entry of models"
     if name in Defaults.model_fields:
         return f"{where}: this setting belongs under defaults"
-    return f"{where}: unknown setting{_nearest(name, section.model_fields)}"
-
-
-def _conflicts(settings: Settings) -> Iterable[str]:
-    """The problems that show only when several settings are compared."""
-    if settings.local and (settings.backends or settings.models):
-        yield "local cannot be combined with backends or models"
-    if not (settings.local or settings.backends or settings.models):
-        yield "no model to serve: give --backend URL, --local or --config FILE"
-    if settings.models and (settings.name or settings.aliases or settings.fallback):
-        yield "with models, set name, aliases and fallback on each model"
-    models = settings.served_models()
-    names = [name for model in models for name in (model.name, *model.aliases) if name]
-    for place, model in enumerate(models):
-        where = f"models[{place}]." if settings.models else ""
-        yield from (where + problem for problem in _model_conflicts(model, settings, names))
-    yield from _key_conflicts(settings)
-    if all(model.name for model in models):  # else a backend may yet give the name
-        yield from _unknown_models_of_keys(settings, names)
-
-
-def _model_conflicts(model: ModelOptions, settings: Settings, names: list[str]) -> Iterable[str]:
-    own = [model.name, *model.aliases]
-    if not (model.backends or settings.local):
-        yield "backends: give at least one URL"
-    if len(settings.models) > 1 and not model.name:
-        yield "name: each of several models needs a name"
-    if any(names.count(name) > 1 for name in own if name):
-        yield "name: a name or alias is used twice"
-    others = [name for name in names if name not in own]
-    if model.fallback and model.fallback not in others:
-        yield f"fallback: name another model{_nearest(model.fallback, others)}"
-
-
-def _key_conflicts(settings: Settings) -> Iterable[str]:
-    digests = [sha256(key.encode()).hexdigest() for key in settings.api_keys]
-    for place, key in enumerate(settings.keys):
-        digest = (key.key_sha256 or sha256((key.key or "").encode()).hexdigest()).lower()
-        if digest in digests:
-            yield f"keys[{place}]: another key has the same secret"
-        digests.append(digest)
-        if key.name in (other.name for other in settings.keys[:place]):
-            yield f"keys[{place}].name: {key.name!r} is used twice"
-
-
-def _unknown_models_of_keys(settings: Settings, names: list[str]) -> Iterable[str]:
-    for place, key in enumerate(settings.keys):
-        for name in key.models or ():
-            if name not in names:
-                yield f"keys[{place}].models: there is no model {name!r}{_nearest(name, names)}"
+    return f"{where}: unknown setting{nearest(name, section.model_fields)}"

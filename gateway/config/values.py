@@ -54,7 +54,7 @@ def _bare_host(host: str) -> str:
     return host
 
 
-def _header_safe(secret: str) -> str:
+def header_safe(secret: str) -> str:
     # A secret mounted from a file usually ends in a newline.
     secret = secret.strip()
     if not re.fullmatch(r"[ -~]+", secret):
@@ -70,13 +70,31 @@ def _known_dialect(name: str) -> str:
 
 
 def _known_family(name: str) -> str:
-    if name not in FAMILIES:
-        raise ValueError(f"expected one of {', '.join(FAMILIES)}")
-    return name
+    for known in FAMILIES:
+        if known.lower() == name.lower():
+            return known
+    raise ValueError(f"expected one of {', '.join(FAMILIES)}")
 
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _any_number(value: Any) -> Any:
+    """None, one or several."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | int) else value
+
+
+def _without_percent(weight: Any) -> Any:
+    return weight.removesuffix("%") if isinstance(weight, str) else weight
+
+
+def _some_weight(weights: dict[str, float]) -> dict[str, float]:
+    if not any(weights.values()):
+        raise ValueError("give at least one model a weight above 0, as in {v1: 95, v2: 5}")
+    return weights
 
 
 def _as_urls(value: Any) -> Any:
@@ -103,7 +121,8 @@ def _false_is_off(value: Any) -> Any:
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
-Secret = Annotated[str, AfterValidator(_header_safe)]
+Secret = Annotated[str, AfterValidator(header_safe)]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
 Backends = Annotated[list[Annotated[str, AfterValidator(backend_url)]], BeforeValidator(_as_urls)]
 Redis = Annotated[Annotated[str, AfterValidator(redis_url)] | None, BeforeValidator(_none_if_blank)]
 Host = Annotated[Text, AfterValidator(_bare_host)]
@@ -111,4 +130,7 @@ LocalModel = Annotated[Text | None, BeforeValidator(_model_or_switch)]
 DialectName = Annotated[str, AfterValidator(_known_dialect)]
 FamilyName = Annotated[str, AfterValidator(_known_family)]
 Listed = BeforeValidator(_as_list)
+AnyNumber = BeforeValidator(_any_number)
+_Weight = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_without_percent)]
+Weights = Annotated[dict[Text, _Weight], AfterValidator(_some_weight)]
 CachePolicy = Annotated[Literal["all", "deterministic", "off"], BeforeValidator(_false_is_off)]

@@ -41,4 +41,7 @@ def _key(job: Job, generation: Generation) -> str | None:
     repeatable = sampling.greedy or sampling.seed is not None
     if policy == "off" or (policy != "all" and not repeatable):
         return None
-    return cache_key(job.request, generation.prompts, generation.fingerprint, job.caller.name)
+    model, version = generation.fingerprint, job.model.options.cache_version
+    if version is not None:
+        model = f"{model}/{version}"
+    return cache_key(job.request, generation.prompts, model, job.caller.name)
