@@ -27,7 +27,7 @@ from gateway.telemetry.metrics import Metrics
 
 _EXPOSED_HEADERS = [
     *("x-request-id", "x-cache", "x-gateway-ignored", "x-gateway-adjusted"),
-    *("x-gateway-fallback", "retry-after"),
+    *("x-gateway-fallback", "x-gateway-side", "retry-after"),
     *(
         f"x-ratelimit-{a}-{b}"
         for a in ("limit", "remaining", "reset")

@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from gateway.access.keys import may_use
 from gateway.api.http.exchange import Exchange
 from gateway.api.service import Service
+from gateway.catalog import Entry, models_of
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError, not_ready
 from gateway.core.request import Json
@@ -15,11 +16,18 @@ from gateway.pipeline.job import ServedModel
 from gateway.raw.generator import RawGenerator
 
 _STARTED = int(time.time())
+_STARTED_AT = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED))
 
 
-def _listing(name: str, model: ServedModel) -> Json:
+def _listing(name: str, entry: Entry, exchange: Exchange) -> Json:
+    contexts = filter(None, map(_context, models_of(entry)))
+    context = min(contexts, default=None)  # a caller cannot know which side it will get
     listing = {"id": name, "object": "model", "created": _STARTED, "owned_by": "gateway"}
-    return listing | {"max_model_len": _context(model)}
+    listing["max_model_len"] = context
+    if b"anthropic-version" in exchange.headers:
+        listing |= {"type": "model", "display_name": name, "lifecycle": "active"}
+        listing |= {"created_at": _STARTED_AT, "max_input_tokens": context}
+    return listing
 
 
 def _context(model: ServedModel) -> int | None:
@@ -30,18 +38,23 @@ def _context(model: ServedModel) -> int | None:
 
 
 async def list_models(service: Service, exchange: Exchange, key: Key | None) -> None:
-    models = [model for model in service.catalog.models if model.name and may_use(key, model.names)]
-    data = [_listing(name, model) for model in models for name in model.names]
-    await exchange.respond_json({"object": "list", "data": data})
+    entries = [one for one in service.catalog.entries if one.name and may_use(key, one.names)]
+    data = [_listing(name, entry, exchange) for entry in entries for name in entry.names]
+    page: Json = {"object": "list", "data": data}
+    if b"anthropic-version" in exchange.headers:
+        first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+        page |= {"has_more": False, "first_id": first, "last_id": last}
+    await exchange.respond_json(page)
 
 
 async def show_model(service: Service, exchange: Exchange, key: Key | None) -> None:
     name = exchange.model_in_path or ""
-    model = service.model(name, key)
-    known = name if name in model.options.aliases else model.name
+    service.model(name, key)  # which refuses a model that the key may not use
+    entry = service.catalog.entry(name)
+    known = name if name in entry.options.aliases else entry.name
     if not known:
         raise not_ready()
-    await exchange.respond_json(_listing(known, model))
+    await exchange.respond_json(_listing(known, entry, exchange))
 
 
 async def health(service: Service, exchange: Exchange, key: Key | None) -> None:
