@@ -12,6 +12,7 @@ CacheMode = Literal["use", "refresh", "bypass"]
 class Caller(Struct):
     name: str = ""  # of the key; it scopes cache entries
     priority: int = 0  # of the key
+    metered: bool = False  # the key has a limit on tokens, so they are counted as they come
     cache: CacheMode = "use"
     forwarded_headers: bytes = b""  # whole header lines, for the backend
     large_body: bool = False  # so work on the request leaves the event loop
