@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from gateway.core.errors import BackendFault, GatewayError, Unreachable, backend
 from gateway.core.events import MOST, Step, Steps, Token
 from gateway.core.request import BackendCall, Json
 from gateway.core.trace import CallRecord
+from gateway.resources.threads import in_thread
 from gateway.upstream.breaker import Breaker
 from gateway.upstream.dialects import DIALECTS
 from gateway.upstream.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
@@ -23,6 +24,8 @@ from gateway.upstream.transport import Connection, Endpoint
 
 log = logging.getLogger("gateway")
 T = TypeVar("T")
+
+_INLINE_BYTES = 128 * 1024  # a longer reply is decoded in a thread
 Identity = tuple[str, str, str | None]
 
 # What reading a reply of the wrong shape raises.
@@ -161,12 +164,13 @@ class Replica:
                 raise _refusal(dialect, connection, await connection.read_all(due))
             decoder = dialect.decoder(call)
             if not call.stream:
-                reply = decoder.parse(await connection.read_all(due))
-                step = decoder.whole(reply, connection.headers)
-                if not (step.end or step.paused):
-                    raise decoder.cut_off()
+                reply = await connection.read_all(due)
+                if len(reply) > _INLINE_BYTES:
+                    step = await in_thread(_decode_whole, decoder, reply, connection.headers)
+                else:
+                    step = _decode_whole(decoder, reply, connection.headers)
                 del reply
-                yield step if decoder.typed else _vetted(step)
+                yield step
                 return
             framer, idle_timeout = Framer(), options.idle_timeout
             while not finished:
@@ -243,6 +247,13 @@ def _vet_tokens(tokens: Sequence[Token]) -> None:
             raise TypeError
         if token.top:
             _vet_tokens(token.top)
+
+
+def _decode_whole(decoder: Decoder, reply: bytes, headers: Mapping[bytes, bytes]) -> Step:
+    step = decoder.whole(decoder.parse(reply), headers)
+    if not (step.end or step.paused):
+        raise decoder.cut_off()
+    return step if decoder.typed else _vetted(step)
 
 
 def _decode(decoder: Decoder, records: list[bytes]) -> tuple[Step, Exception | None]:
