@@ -6,7 +6,7 @@ from contextlib import aclosing
 from itertools import pairwise
 
 from gateway.core.errors import GatewayError
-from gateway.core.events import Delta, Deltas, fold
+from gateway.core.events import Delta, Deltas, compact, fold
 from gateway.core.garbage import detached
 from gateway.core.usage import UsageMeter
 
@@ -129,7 +129,7 @@ class Flight:
             slowest.dropped = True
             self._readers.remove(slowest)
             self._fold()
-        self._fold_at = len(self._log) + _FOLD_EVERY
+        self._fold_at = 2 * len(self._log) + _FOLD_EVERY
 
     def _fold(self) -> None:
         """Fold what lies between readers. What all have read is kept only for those yet to come."""
@@ -137,7 +137,7 @@ class Flight:
         log: list[Delta] = []
         moved = {min(places): 0}
         for start, end in pairwise(sorted(places)):
-            log += fold(self._log[start:end])
+            log += compact(self._log[start:end])
             moved[end] = len(log)
         self._log = log
         for reader in self._readers:
