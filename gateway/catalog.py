@@ -88,12 +88,7 @@ def _side(entry: Entry | None, request: Request | None) -> ServedModel | None:
 
 
 def _by_name(entries: Sequence[E]) -> dict[str, E]:
-    return {
-        name: entry
-        for entry in entries
-        for name in (entry.options.name, *entry.options.aliases)
-        if name
-    }
+    return {name: one for one in entries for name in one.names if name}
 
 
 def _served(options: ModelOptions, make: MakeGenerator, before: ServedModel | None) -> ServedModel:
