@@ -9,6 +9,8 @@ from gateway.raw.output.stops import BackendStops, for_backend
 from gateway.raw.prepared import Prepared
 from gateway.raw.prompt import Encoder
 
+_WHOLE_ALTERNATIVES = 4096
+
 
 async def first_calls(prepared: Prepared) -> list[BackendCall]:
     request, profile = prepared.request, prepared.profile
@@ -34,7 +36,7 @@ async def first_calls(prepared: Prepared) -> list[BackendCall]:
             prompt,
             prepared.sampling,
             limit,
-            _streams(prepared, stops, logprobs),
+            _streams(prepared, stops, logprobs, limit),
             stops.texts,
             top_logprobs=request.logprobs or 0,
             prefill=request.prefill != "no",
@@ -50,12 +52,15 @@ async def first_calls(prepared: Prepared) -> list[BackendCall]:
     return calls
 
 
-def _streams(prepared: Prepared, stops: BackendStops, logprobs: bool) -> bool:
+def _streams(prepared: Prepared, stops: BackendStops, logprobs: bool, limit: int | None) -> bool:
     """One reply is cheaper to read than many events, so a stream needs a reason."""
     if prepared.profile.dialect.can.whole_needs_logprobs and not logprobs:
         return True
     request = prepared.request
-    return (request.stream or not stops.complete) and request.prefill == "no"
+    # A whole reply could be neither counted nor cut short while it is being written.
+    large = bool(request.logprobs) and (limit or 0) * (request.logprobs or 0) > _WHOLE_ALTERNATIVES
+    watched = not stops.complete or prepared.caller.metered or large
+    return (request.stream or watched) and request.prefill == "no"
 
 
 def _resumable(prepared: Prepared, prompt: Prompt, limit: int | None) -> bool:

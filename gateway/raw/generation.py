@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gateway.core.events import Deltas
-from gateway.core.generator import Attempt
+from gateway.core.generator import Attempt, Extent
 from gateway.core.request import BackendCall, Format, Json, RawPrompt
 from gateway.core.usage import UsageMeter
 from gateway.raw.calls import first_calls
@@ -35,6 +35,10 @@ class RawGeneration:
             self._grammar = grammar
             self._constraint = await in_thread(dialect.constraint, grammar)
         self._calls = await first_calls(self._prepared)
+
+    def extent(self, index: int) -> Extent:
+        prompt = self._calls[index // self._prepared.request.n].prompt
+        return Extent(prompt.tokens or 0, len(prompt.text), len(prompt.ids or ()))
 
     def write(self, attempt: Attempt) -> Deltas:
         prepared = self._prepared
