@@ -19,7 +19,7 @@ class Reasoning(Struct, gc=False):
 class ToolCall(Struct):
     id: str
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, Any] | str  # as text if they are no JSON object, as when a limit cut them
 
 
 class ToolResult(Struct):

@@ -22,6 +22,7 @@ class Format(Struct, frozen=True):
     regex: str | None = None
     schema: Json | None = None  # `json_object` is {"type": "object"}
     param: str = "response_format"  # the request field to name in errors
+    description: str | None = None  # a `json_schema` format's, or "". With None it is never shown
 
 
 class Sampling(Struct, frozen=True):
