@@ -41,7 +41,7 @@ class Gateway:
 
     @cached_property
     def url(self):
-        listening = re.compile(r"Listening on (http://[\w.:\[\]-]+:\d+)\D")
+        listening = re.compile(r"Listening on (https?://[\w.:\[\]-]+:\d+)\D")
         return self.wait_for(lambda: listening.search(self.stderr), "the port", 120)[1]
 
     @cached_property
