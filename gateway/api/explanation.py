@@ -8,7 +8,7 @@ from gateway.core.request import Json
 from gateway.core.trace import AttemptRecord, CallRecord, Trace
 from gateway.telemetry.report import Report
 
-# A piece of a token's text, and what became of it: kept, trimmed, stripped, parsed, nan or unread.
+# A piece of a token's text, and what became of it: "kept", or one of the removals.
 Fragment = list[str]
 
 _REMOVALS = {
@@ -17,6 +17,7 @@ _REMOVALS = {
     "parsed": "Read {} as reasoning or a tool call.",
     "nan": "Refused {}, whose logprob is NaN.",
     "unread": "Dropped {}, which came after the answer had ended.",
+    "unfinished": "Dropped part of a character, such as an emoji: the answer ended inside it.",
 }
 _QUOTED_CHARACTERS = 80
 
@@ -70,6 +71,8 @@ def _fragments(attempt: AttemptRecord) -> list[list[Fragment]]:
             spoiled = token.logprob is None and not attempt.end
             by_token.append([[token.text, "nan" if spoiled else "unread"]])
         count += token.span
+    if attempt.end in ("length", "eos"):
+        _mark_unfinished(attempt.tokens, by_token)
     if attempt.stop:
         _mark_stop([fragment for own in by_token for fragment in own], attempt.stop)
     return by_token
@@ -85,6 +88,16 @@ def _split(token: Token, removal: str) -> list[Fragment]:
         fragments += [[before, removal], [piece, "kept"]]
     fragments.append([text, removal])
     return [fragment for fragment in fragments if fragment[0]]
+
+
+def _mark_unfinished(tokens: list[Token], by_token: list[list[Fragment]]) -> None:
+    """An ordinary token has no text only if it leaves its character to a later one."""
+    for token, own in zip(reversed(tokens), reversed(by_token), strict=True):
+        if token.special or own[0][1] == "unread":
+            continue
+        if token.text:
+            return
+        own[0][1] = "unfinished"
 
 
 def _mark_stop(fragments: list[Fragment], stop: str) -> None:

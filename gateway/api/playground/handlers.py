@@ -1,11 +1,5 @@
 """/playground: a static page, and a chat route for it whose replies explain themselves."""
 
-import base64
-import hashlib
-import re
-from functools import cache
-from importlib.resources import files
-
 import orjson
 from msgspec.structs import replace
 
@@ -14,6 +8,7 @@ from gateway.api.generation import answer, read
 from gateway.api.http.exchange import Exchange
 from gateway.api.openai.chat import ChatWire
 from gateway.api.openai.common import error_body
+from gateway.api.playground.document import document
 from gateway.api.service import Service
 from gateway.config.settings import Key, Settings
 from gateway.core.errors import GatewayError, invalid
@@ -22,20 +17,8 @@ from gateway.core.request import Json, Request
 from gateway.core.trace import Trace
 
 
-@cache
-def _page() -> tuple[bytes, bytes]:
-    """The page, and a policy under which only its own style and script can run."""
-    html = files("gateway.api.playground").joinpath("page.html").read_text(encoding="utf-8")
-    policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'"]
-    policy += ["form-action 'none'", "frame-ancestors 'none'", "require-trusted-types-for 'script'"]
-    for tag, source in re.findall(r"<(style|script)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        policy.append(f"{tag}-src 'sha256-{digest}'")
-    return html.encode(), "; ".join(policy).encode()
-
-
 async def page(service: Service, exchange: Exchange, key: Key | None) -> None:
-    html, policy = _page()
+    html, policy = document()
     exchange.reply_headers += [
         (b"content-security-policy", policy),
         (b"x-content-type-options", b"nosniff"),
