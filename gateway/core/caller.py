@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from gateway.core.calls import Calls
 from gateway.core.trace import Trace
 
 CacheMode = Literal["use", "refresh", "bypass"]
@@ -19,3 +20,5 @@ class Caller(Struct):
     may_fall_back: bool = True
     span: object = None  # the request's OpenTelemetry span, when tracing is on
     trace: Trace | None = None  # filled in when the request is to be explained
+    calls: Calls = field(default_factory=Calls)  # the report's, for the generator to add to
+    conduct: object = None  # what the request has done to replicas, also for its fallback to know

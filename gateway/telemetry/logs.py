@@ -1,17 +1,19 @@
 """The request log on standard output, and the gateway's other messages on standard error."""
 
-import asyncio
 import logging
 import re
-import sys
 import time
-from contextlib import suppress
 from functools import lru_cache
 
 import orjson
 
+from gateway.core.calls import CallNote
 from gateway.core.request import Json
+from gateway.telemetry.outlet import STDERR, STDOUT
 from gateway.telemetry.report import Report
+
+_USER_CHARACTERS = 128
+_needs_quotes = re.compile(r"[^!#-&(-<>-\[\]-~]").search  # all but ASCII without " ' = and \\
 
 
 @lru_cache(maxsize=1)
@@ -19,58 +21,111 @@ def _timestamp(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))
 
 
-_FREE_TEXT = ("model", "caller", "detail")  # the other fields have no spaces or quotes
-_needs_quotes = re.compile(r"[^!#-~]").search
-
-
 class RequestLog:
-    """One line per request on standard output, written in batches to save system calls."""
-
-    _DELAY = 0.05
-    _ATOMIC_WRITE = 4096  # larger writes to a pipe may mix with another worker's
-
-    def __init__(self) -> None:
-        self._buffer = bytearray()
+    """One line per request on standard output."""
 
     def write(self, report: Report, seconds: float, form: str) -> None:
-        fields: Json = {
-            "time": _timestamp(int(time.time())),
-            "request_id": report.request_id,
-            "method": report.method,
-            "route": report.route,
-            "status": report.status,
-            "duration_ms": round(seconds * 1000, 1),
-            "model": report.model or None,
-            "caller": report.caller,
-            "cache": report.cache,
-            "prompt_tokens": report.usage.prompt_tokens,
-            "completion_tokens": report.usage.completion_tokens,
-            "error": report.error,
-            "detail": report.detail,
-        }
-        line = orjson.dumps(fields) if form == "json" else _plain(fields)
-        if len(self._buffer) + len(line) >= self._ATOMIC_WRITE:
-            self.flush()
-        if not self._buffer:
-            asyncio.get_running_loop().call_later(self._DELAY, self.flush)
-        self._buffer += line + b"\n"
+        STDOUT.write((_json if form == "json" else _plain)(report, seconds))
 
     def flush(self) -> None:
-        with suppress(OSError, ValueError):  # a closed or full log must not fail requests
-            if hasattr(sys.stdout, "buffer"):
-                sys.stdout.buffer.write(self._buffer)
-            else:  # as in a notebook
-                sys.stdout.write(self._buffer.decode())
-            sys.stdout.flush()
-        self._buffer.clear()
+        STDOUT.flush()
 
 
-def _plain(fields: Json) -> bytes:
-    for name in _FREE_TEXT:
-        if (text := fields[name]) and _needs_quotes(text):
-            fields[name] = ascii(text)
-    words = [f"{name}={value}" for name, value in fields.items() if value is not None]
-    return " ".join(words).encode()
+def _json(report: Report, seconds: float) -> bytes:
+    usage, calls, first_token = report.usage, report.calls, report.first_token
+    fields: Json = {
+        "time": _timestamp(int(time.time())),
+        "request_id": report.request_id,
+        "method": report.method,
+        "route": report.route,
+        "status": report.status,
+        "duration_ms": _ms(seconds),
+        "model": report.model or None,
+        "caller": report.caller,
+        "cache": report.cache,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "queue_ms": _ms(report.queued),
+        "ttft_ms": first_token and _ms(first_token - report.started),
+        "replica": _replica(calls.notes),
+        "attempts": [
+            {
+                "replica": note.replica,
+                "outcome": note.outcome,
+                "choice": note.choice,
+                "start_ms": _ms(note.started - report.started),
+                "duration_ms": _ms((note.ended or report.started + seconds) - note.started),
+            }
+            for note in calls.notes
+        ],
+        "attempts_omitted": calls.omitted or None,
+        "error": report.error,
+        "detail": report.detail,
+        "user": report.user and _shortened(report.user),
+    }
+    return orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _plain(report: Report, seconds: float) -> bytes:
+    """The same fields. Each request pays for this, so the line is put together directly."""
+    usage, calls, started = report.usage, report.calls, report.started
+    line = (
+        f"time={_timestamp(int(time.time()))} request_id={report.request_id} "
+        f"method={report.method} route={report.route} status={report.status} "
+        f"duration_ms={seconds * 1000:.1f}"
+    )
+    if report.model:
+        line += f" model={_quoted_name(report.model)}"
+    if report.caller is not None:
+        line += f" caller={_quoted_name(report.caller)}"
+    if report.cache:
+        line += f" cache={report.cache}"
+    line += f" prompt_tokens={usage.prompt_tokens} completion_tokens={usage.completion_tokens}"
+    if usage.cached_tokens is not None:
+        line += f" cached_tokens={usage.cached_tokens}"
+    line += f" queue_ms={report.queued * 1000:.1f}"
+    if report.first_token:
+        line += f" ttft_ms={(report.first_token - started) * 1000:.1f}"
+    if calls.notes:
+        attempts = [
+            f"{note.outcome}@{note.replica}({(note.started - started) * 1000:.1f}"
+            f"+{((note.ended or started + seconds) - note.started) * 1000:.1f}ms)"
+            for note in calls.notes
+        ]
+        line += f" replica={_replica(calls.notes)} attempts={','.join(attempts)}"
+    if calls.omitted:
+        line += f" attempts_omitted={calls.omitted}"
+    if report.error:
+        line += f" error={report.error}"
+    if report.detail:
+        line += f" detail={_quoted(report.detail)}"
+    if report.user:
+        line += f" user={_quoted(_shortened(report.user))}"
+    return f"{line}\n".encode()
+
+
+def _ms(seconds: float) -> float:
+    return int(seconds * 10_000) / 10
+
+
+def _replica(notes: list[CallNote]) -> str | None:
+    """The last that answered, or else the last that was tried."""
+    for note in reversed(notes):
+        if note.outcome == "ok":
+            return note.replica
+    return notes[-1].replica if notes else None
+
+
+def _shortened(user: str) -> str:
+    return user[:_USER_CHARACTERS].encode(errors="replace").decode()  # without lone surrogates
+
+
+def _quoted(text: str) -> str:
+    return ascii(text) if _needs_quotes(text) else text
+
+
+_quoted_name = lru_cache(maxsize=1024)(_quoted)
 
 
 class _JsonFormatter(logging.Formatter):
@@ -89,9 +144,21 @@ class _PlainFormatter(logging.Formatter):
         return level + super().format(record)
 
 
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            STDERR.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+        except Exception:  # as in every handler: a wrong message must not fail its sender
+            self.handleError(record)
+
+    def flush(self) -> None:
+        STDERR.flush()
+
+
 def configure_logging(form: str) -> None:
     """Everything but the request log goes to standard error."""
-    handler = logging.StreamHandler()
+    handler = _Handler()
     handler.setFormatter(_JsonFormatter() if form == "json" else _PlainFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
     logging.getLogger("gateway").setLevel(logging.INFO)

@@ -18,6 +18,7 @@ from prometheus_client import (
 )
 
 from gateway.core.errors import STATUS
+from gateway.telemetry.outlet import STDERR, STDOUT
 from gateway.telemetry.report import Report
 
 _SECONDS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
@@ -63,6 +64,7 @@ class Metrics:
         queued = total("gateway_requests_queued", "Waiting in the model's queue.", "model")
         self._places = total("gateway_places", "Backend calls that can run at once.", "model")
         in_use = total("gateway_places_in_use", "Places that calls hold.", "model")
+        waiting = total("gateway_calls_waiting", "Calls that wait for a place.", "model")
         self.memory_held = total("gateway_memory_held_bytes", "Held for all requests together.")
         self._replicas = Gauge(
             "gateway_replicas",
@@ -77,14 +79,22 @@ class Metrics:
         self.repairs, self.retries = cache(repairs.labels), cache(retries.labels)
         self.queued, self.places_in_use = cache(queued.labels), cache(in_use.labels)
         self._key_tokens, self._prefix_cache = cache(by_key.labels), cache(prefix.labels)
-        self._queue_wait = cache(waits.labels)
+        self._queue_wait, self.calls_waiting = cache(waits.labels), cache(waiting.labels)
         self.reloads = {result: reloads.labels(result) for result in ("applied", "rejected")}
-        self.dropped_lines = {stream: dropped.labels(stream) for stream in ("stdout", "stderr")}
+        self.last_reload_successful = Gauge(
+            "gateway_last_reload_successful",
+            "0 while the files hold settings that were rejected.",
+            registry=registry,
+            multiprocess_mode="livemin",
+        )
+        self.last_reload_successful.set(1)
+        for outlet in (STDOUT, STDERR):
+            outlet.drop_counters.add(dropped.labels(outlet.name))
 
     @cached_property
     def redis_up(self) -> Gauge:
         """Made on first use, so that a gateway without Redis does not report it as down."""
-        name, meaning = "gateway_redis_up", "1 while Redis answers."
+        name, meaning = "gateway_redis_up", "1 while Redis answers and takes writes."
         return Gauge(name, meaning, registry=self._registry, multiprocess_mode="livemin")
 
     def announce_model(self, model: str) -> None:
@@ -100,6 +110,7 @@ class Metrics:
             self.retries(model, kind)
         self.queued(model)
         self.places_in_use(model)
+        self.calls_waiting(model)
 
     def count_replicas(self, model: str, healthy: int, unhealthy: int) -> None:
         self._replicas.labels(model, "healthy").set(healthy)

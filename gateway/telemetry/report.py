@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from gateway.core.calls import Calls
 from gateway.core.errors import BackendFault, GatewayError
 from gateway.core.request import Sampling
 from gateway.core.usage import Usage, UsageMeter
@@ -26,6 +27,7 @@ class Report(Struct):
     sampling: Sampling | None = None  # the values in force, once a model is chosen
     meter: UsageMeter | None = None  # of the answer that the request reads, which may be shared
     usage: Usage = field(default_factory=Usage)  # the meter's total, once that answer has ended
+    calls: Calls = field(default_factory=Calls)
     first_token: float | None = None
     error: str | None = None
     detail: str | None = None
