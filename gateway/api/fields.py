@@ -5,21 +5,24 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Field
 
-from gateway.api.http.body import Body, List, Whole, deeper_than
+from gateway.api.http.body import B, Body, List, Whole, deeper_than, validate
 from gateway.config.settings import Settings
-from gateway.core.errors import invalid, unsupported
+from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.request import Format, Json
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Limit = Annotated[int, Field(ge=1, lt=2**31), Whole]
 Stop = str | List[str] | None
 
 ANY_OBJECT = {"type": "object"}
 
+_LONGEST_USER = 256
+
 # Labels that ask nothing of the gateway, so they are not named in x-gateway-ignored.
 _LABELS = frozenset({"user", "safety_identifier", "prompt_cache_key"})
 # Fields that are named there only when they ask for more than the gateway does anyway.
-_IDLE_VALUES: Json = {"store": (False,), "service_tier": ("auto", "default"), "metadata": ({},)}
+_IDLE_VALUES: Json = {"store": (False,), "service_tier": ("auto", "default", "standard_only")}
 _USE_FORMAT = "Use response_format instead."
 # Leaving any of these out would make the answer wrong.
 _REFUSED = {
@@ -29,6 +32,7 @@ _REFUSED = {
     "prompt_logprobs": "Use echo with logprobs on /v1/completions.",
     "previous_response_id": "The gateway stores nothing; send the whole conversation.",
     "functions": "Use tools instead.",
+    "mcp_servers": "The gateway has no hosted tools.",
     "stop_token_ids": "Give the tokens' text in stop instead.",
     **dict.fromkeys(
         ("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _USE_FORMAT
@@ -49,7 +53,41 @@ def unknown_fields(body: Body) -> tuple[str, ...]:
 
 
 def _asks_something(name: str, value: object) -> bool:
+    if name == "metadata" and isinstance(value, dict):
+        return bool(value.keys() - {"user_id"})
     return not (value is None or name in _LABELS or value in _IDLE_VALUES.get(name, ()))
+
+
+def end_user(payload: Json) -> str | None:
+    """The caller's name for the person behind the request, under any API's field."""
+    user = payload.get("safety_identifier") or payload.get("user")
+    if not user and isinstance(metadata := payload.get("metadata"), dict):
+        user = metadata.get("user_id")
+    return str(user)[:_LONGEST_USER] if user and isinstance(user, str | int) else None
+
+
+def validate_at(shape: type[B], value: object, param: str) -> B:
+    """For a part of the body, which is at `param`."""
+    if not isinstance(value, dict):
+        raise invalid(param, f"{param}: should be an object.")
+    try:
+        return validate(shape, value)
+    except GatewayError as error:
+        raise invalid(f"{param}.{error.param}", f"{param}.{error.message}") from None
+
+
+def string_at(owner: Json, name: str, param: str) -> str:
+    if not isinstance(value := owner.get(name), str):
+        raise invalid(f"{param}.{name}", f"{param}.{name}: give a string.")
+    return value
+
+
+def template_variables(given: Json | None) -> Json:
+    for name in ("messages", "tools", "add_generation_prompt"):
+        if given and name in given:
+            message = f"chat_template_kwargs: {name} belongs at the top of the request."
+            raise invalid("chat_template_kwargs", message)
+    return given or {}
 
 
 def without_stray_schema(payload: Json) -> Json:
@@ -75,6 +113,12 @@ def stops(stop: Stop, settings: Settings, param: str = "stop") -> tuple[str, ...
 class JsonSchema(Body):
     schema_: Json | None = Field(None, alias="schema")
 
+    @property
+    def is_only_named(self) -> bool:
+        """With any other field, the schema is more likely misplaced than left out."""
+        given = self.model_extra or {}
+        return "name" in given and given.keys() <= {"name", "description", "strict"}
+
 
 class ResponseFormat(Body):
     """OpenAI's shapes, and TGI's with a `value`."""
@@ -98,12 +142,14 @@ class ResponseFormat(Body):
         flat, nested = self.schema_, self.json_schema and self.json_schema.schema_
         given = (flat, nested, schema) if param == "text.format" else (nested, flat, schema)
         schema = next((one for one in given if one is not None), None)
-        if schema is None and self.type == "json_object":
+        only_named = self.json_schema and self.json_schema.is_only_named
+        if schema is None and (self.type == "json_object" or only_named):
             schema = ANY_OBJECT
         if not isinstance(schema, dict):
             place = f"{param}.value" if self.type == "json" else f"{param}.json_schema.schema"
             raise invalid(place, f"{place}: give a JSON schema, as an object.")
-        return Format(schema=schema, param=param)
+        about = ((self.json_schema or self).model_extra or {}).get("description")
+        return Format(schema=schema, param=param, description=about if type(about) is str else None)
 
     def _value(self, settings: Settings, param: str) -> Any:
         if not isinstance(self.value, str):

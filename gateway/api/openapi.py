@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pydantic.json_schema import models_json_schema
 
+from gateway.api.anthropic import errors as anthropic
 from gateway.api.http.route import Route
 from gateway.api.tgi import generate as tgi
 from gateway.core.errors import STATUS
@@ -13,9 +14,9 @@ from gateway.core.version import __version__
 
 _REFERENCE = "#/components/schemas/{model}"
 _DESCRIPTION = (
-    "Replies have the shapes of OpenAI's API, or of TGI's on its routes. Unknown request fields "
-    "are accepted and named in x-gateway-ignored, unless the answer would depend on them. "
-    "/models/NAME before any route chooses the model."
+    "Replies have the shapes of OpenAI's API, or of Anthropic's and TGI's on their routes. Unknown "
+    "request fields are accepted and named in x-gateway-ignored, unless the answer would depend "
+    "on them. /models/NAME before any route chooses the model."
 )
 _TEXT = {"type": "string"}
 _CODE = _TEXT | {"enum": list(STATUS)}
@@ -23,6 +24,7 @@ _REQUEST_ID = {"x-request-id": {"description": "Also in the request's log line."
 _ANSWER_HEADERS = {
     "x-cache": {"schema": _TEXT | {"enum": ["hit", "miss", "bypass"]}},
     "x-gateway-ignored": {"description": "Request fields that had no effect.", "schema": _TEXT},
+    "x-gateway-adjusted": {"description": "Request fields that were changed.", "schema": _TEXT},
     "x-gateway-fallback": {"description": "The model that stood in.", "schema": _TEXT},
 }
 _CACHE_HEADERS = [
@@ -43,6 +45,17 @@ _ERRORS = {
         error=_object(message=_TEXT, type=_TEXT, param={"type": ["string", "null"]}, code=_CODE)
     ),
     "TgiError": _object(error=_TEXT, error_type=_TEXT, code=_CODE),
+    "AnthropicError": _object(
+        type={"const": "error"}, error=_object(type=_TEXT, message=_TEXT, code=_CODE)
+    ),
+}
+_ERROR_NAMES: dict[object, str] = {
+    tgi.error_body: "TgiError",
+    anthropic.error_body: "AnthropicError",
+}
+_KEYS = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "keyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 
 
@@ -57,7 +70,7 @@ def document(routes: Sequence[Route], keyed: bool) -> Json:
         "paths": {route.path: {route.method.lower(): _operation(route, keyed)} for route in routes},
         "components": {
             "schemas": schemas["$defs"] | _ERRORS,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": _KEYS,
         },
     }
 
@@ -68,7 +81,9 @@ def _json(name: str) -> Json:
 
 def _operation(route: Route, keyed: bool) -> Json:
     generates = route.body is not None and "stream" in route.body.model_fields
-    kinds = [route.reply_type, *["text/event-stream"] * generates]
+    generates &= not route.path.endswith("/input_tokens")  # it takes the body of one that does
+    streams = generates and not route.path.endswith("/compact")
+    kinds = [route.reply_type, *["text/event-stream"] * streams]
     in_path = [
         {"name": name, "in": "path", "required": True, "schema": _TEXT}
         for name in re.findall(r"{(\w+)}", route.path)
@@ -76,7 +91,7 @@ def _operation(route: Route, keyed: bool) -> Json:
     operation: Json = {
         "operationId": "_".join(re.findall(r"\w+", f"{route.method.lower()} {route.path}")),
         "summary": route.summary,
-        "security": [{"key": []}] if keyed and not route.probe else [],
+        "security": [{name: []} for name in _KEYS] if keyed and not route.probe else [],
         "parameters": in_path + _CACHE_HEADERS * generates,
         "responses": {
             "200": {
@@ -87,7 +102,7 @@ def _operation(route: Route, keyed: bool) -> Json:
             "default": {
                 "description": "An error, whose message says what to change.",
                 "headers": _REQUEST_ID,
-                "content": _json("TgiError" if route.error_body is tgi.error_body else "Error"),
+                "content": _json(_ERROR_NAMES.get(route.error_body, "Error")),
             },
         },
     }

@@ -3,12 +3,19 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+import orjson
+
 from gateway.cache.items import KeptItems
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta
 from gateway.core.request import Json, Request
 from gateway.telemetry.report import Report
+
+
+def named_event(kind: str, **fields: object) -> bytes:
+    """A server-sent event whose name is also its data's `type`."""
+    return b"event: %s\ndata: %s\n\n" % (kind.encode(), orjson.dumps({"type": kind, **fields}))
 
 
 class Wire(ABC):

@@ -1,6 +1,7 @@
 """The real handler and pipeline in this process, with no port, no Redis and no cache."""
 
 import asyncio
+import json
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,13 +11,15 @@ import orjson
 from starlette.types import Message
 
 from gateway.access.keys import may_use
+from gateway.api.anthropic.messages import MessagesWire
 from gateway.api.explanation import explanation
 from gateway.api.generation import answer, read
 from gateway.api.http.exchange import Exchange
 from gateway.api.openai import common as openai
 from gateway.api.openai.chat import ChatWire
 from gateway.api.openai.completions import CompletionsWire
-from gateway.api.openai.responses import ResponsesWire
+from gateway.api.openai.responses.wire import ResponsesWire
+from gateway.api.routes import ROUTES
 from gateway.api.tgi import generate as tgi
 from gateway.api.wire import Wire
 from gateway.app import Gateway
@@ -33,13 +36,16 @@ from gateway.upstream.replica import MALFORMED, malformed
 log = logging.getLogger("gateway")
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+MESSAGES = "/v1/messages"
 WIRES: dict[str, type[Wire]] = {
     CHAT: ChatWire,
     COMPLETIONS: CompletionsWire,
     "/v1/responses": ResponsesWire,
+    MESSAGES: MessagesWire,
     GENERATE: tgi.TgiWire,
     "/generate_stream": tgi.TgiWire,
 }
+_ERROR_BODIES = {route.path: route.error_body or openai.error_body for route in ROUTES}
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,14 +73,15 @@ class Session:
             await self._discover_for(wire, key)
             await answer(wire, service, exchange, key)
         except GatewayError as error:
-            body = (tgi if wire_format is tgi.TgiWire else openai).error_body(error)
+            body = _ERROR_BODIES[route](error)
             told = explanation(trace, exchange.report)
             return Outcome(route, error.status, body, [], error, told)
         finally:
             exchange.close()
         choices, told = fold(trace.answer), explanation(trace, exchange.report)
         unused_wire = wire_format(payload, service.settings, exchange.report)
-        return Outcome(route, 200, unused_wire.whole(choices), choices, None, told)
+        reply = json.loads(orjson.dumps(unused_wire.whole(choices)))  # parts may be encoded already
+        return Outcome(route, 200, reply, choices, None, told)
 
     async def _discover_for(self, wire: Wire, key: Key | None) -> None:
         """The request's model and its fallback. It is enough that one of them answers."""

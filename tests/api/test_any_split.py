@@ -23,11 +23,25 @@ BODIES = {
         "include": ["message.output_text.logprobs"],
         "stop": " STOP",
     },
+    "/v1/messages": {
+        "messages": [user("Hi")],
+        "tools": [{"name": "add", "input_schema": ADD["parameters"]}],
+        "stop_sequences": [" STOP"],
+    },
     "/": {"inputs": "Hi", "parameters": {"max_new_tokens": 999, "stop": [" STOP"]}},
 }
-MADE_ANEW = {"id", "item_id", "call_id", "created", "created_at", "sequence_number"}
+MADE_ANEW = {
+    "id",
+    "item_id",
+    "call_id",
+    "created",
+    "created_at",
+    "completed_at",
+    "store",
+    "sequence_number",
+}
 GROWS = {"content", "reasoning_content", "arguments", "delta", "text", "logprobs", "tokens"}
-GROWS |= {"token_logprobs", "top_logprobs", "text_offset"}
+GROWS |= {"token_logprobs", "top_logprobs", "text_offset", "thinking", "partial_json"}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +58,8 @@ def stable(value):
 
 def kind_of(event):
     """The same for events that only continue each other."""
+    if event.get("type") == "content_block_delta":
+        return event["index"], event["delta"]["type"]
     if "choices" not in event:
         return event["type"] if event.get("type", "").endswith(".delta") else object()
     (choice,) = event["choices"]

@@ -1,7 +1,5 @@
 """POST /v1/responses."""
 
-import json
-
 import openai
 import pytest
 
@@ -10,10 +8,9 @@ from tests.support.answers import error_of
 from tests.support.backends.script import NAN, Fault, Gate, Token
 from tests.support.backends.tgi import Tgi
 from tests.support.model import tiny_model
+from tests.support.responses import ROUTE, read_events, respond
 from tests.support.served import CHAT, PLAIN, serve, user
-from tests.support.shared_data import check_openai_schema
 
-ROUTE = "/v1/responses"
 TOOLS = [{"type": "function", **ADD}]
 
 
@@ -26,26 +23,6 @@ def running():
 @pytest.fixture
 def served(running):
     return running.fresh()
-
-
-def read_events(text):
-    events = []
-    for block in filter(None, text.split("\n\n")):
-        name, data = block.split("\n")
-        events.append(json.loads(data.removeprefix("data: ")))
-        assert name == f"event: {events[-1]['type']}"
-        check_openai_schema("ResponseStreamEvent", events[-1])
-    assert [event["sequence_number"] for event in events] == list(range(len(events)))
-    return events
-
-
-def respond(served, stream, **fields):
-    reply = served.gateway.http.post(ROUTE, json={"input": "Hi", "stream": stream} | fields)
-    assert reply.status_code == 200, reply.text
-    response = read_events(reply.text)[-1]["response"] if stream else reply.json()
-    check_openai_schema("Response", response)
-    openai.types.responses.Response.model_validate(response)
-    return response
 
 
 def summary(response):
@@ -146,8 +123,15 @@ def test_a_late_failure_is_a_failed_response_that_the_sdk_raises(served):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "unsupported_parameter"),
         ({"conversation": "conv_1"}, "conversation", "unsupported_parameter"),
         ({"background": True}, "background", "unsupported_parameter"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "unsupported_parameter"),
-        ({"input": [{"type": "item_reference"}]}, "input[0].type", "unsupported_parameter"),
+        ({"tools": [{"type": "fuction"}]}, "tools[0].type", "unsupported_parameter"),
+        ({"input": [{"type": "item_reference"}]}, "input[0].id", "invalid_request"),
+        ({"input": [{"type": "picture"}]}, "input[0].type", "unsupported_parameter"),
+        ({"input": None}, "input", "invalid_request"),
+        (
+            {"input": None, "instructions": "Hi", "messages": [user("Hi")]},
+            "input",
+            "invalid_request",
+        ),
         (
             {"input": [user([{"type": "input_image"}])]},
             "input[0].content[0]",

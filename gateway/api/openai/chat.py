@@ -6,22 +6,19 @@ import orjson
 from pydantic import Field
 
 from gateway.api import fields
+from gateway.api.fields import Limit, template_variables
 from gateway.api.http.body import List, Whole, validate
 from gateway.api.http.exchange import new_id
 from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason
 from gateway.api.openai.logprobs import LogprobQueue, entries
-from gateway.api.openai.messages import ChatMessage, read_message
-from gateway.api.openai.tools import parse_tools
+from gateway.api.openai.messages import ChatMessage, read_messages
+from gateway.api.openai.tools import parse_functions, parse_tools
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
-from gateway.core.events import Delta, Part, ToolCallPart
+from gateway.core.events import Delta, Finish, Part, ToolCallPart
 from gateway.core.messages import Text
-from gateway.core.request import Chat, Json, Request
+from gateway.core.request import Chat, Json, Request, Tools
 from gateway.telemetry.report import Report
-
-_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
-
-Limit = Annotated[int, Field(ge=1, lt=2**31), Whole]
 
 
 class ChatBody(ChoicesBody):
@@ -37,27 +34,27 @@ class ChatBody(ChoicesBody):
     tools: List[Json] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
+    functions: List[Json] | None = None
+    function_call: Any = None
     reasoning_effort: str | None = None
+
+    def offered(self) -> Tools | None:
+        if not self.functions:
+            if isinstance(self.function_call, dict):
+                raise invalid("function_call", "function_call needs functions. Use tool_choice.")
+            return parse_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        if self.tools or self.tool_choice not in (None, "auto"):
+            raise invalid("functions", "Give functions or tools and tool_choice, not both.")
+        return parse_functions(self.functions, self.function_call)
 
     def chat(self, settings: Settings) -> Chat:
         continues = bool(self.continue_final_message)
         if continues and self.add_generation_prompt:
             message = "Set continue_final_message or add_generation_prompt, not both."
             raise invalid("continue_final_message", message)
-        messages = [
-            read_message(message, f"messages[{place}]", settings)
-            for place, message in enumerate(self.messages)
-        ]
+        messages = read_messages(self.messages, settings)
         opens_turn = not continues and self.add_generation_prompt is not False
         return Chat(messages, template_variables(self.chat_template_kwargs), opens_turn, continues)
-
-
-def template_variables(given: Json | None) -> Json:
-    for name in _RESERVED_VARIABLES:
-        if given and name in given:
-            message = f"chat_template_kwargs: {name} belongs at the top of the request."
-            raise invalid("chat_template_kwargs", message)
-    return given or {}
 
 
 class ChatWire(ChoicesWire):
@@ -72,6 +69,7 @@ class ChatWire(ChoicesWire):
     def read(self, payload: Json, settings: Settings) -> Request:
         body = validate(ChatBody, payload)
         self.include_usage = body.include_usage
+        self._older_calls = bool(body.functions)  # the reply then has `function_call`
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs: true.")
         if body.modalities and body.modalities != ["text"]:
@@ -87,10 +85,11 @@ class ChatWire(ChoicesWire):
             max_tokens=body.max_completion_tokens or body.max_tokens,
             stops=fields.stops(body.stop, settings),
             format=body.format(body.response_format, "response_format", settings),
-            tools=parse_tools(body.tools, body.tool_choice, body.parallel_tool_calls),
+            tools=body.offered(),
             reasoning_effort=body.reasoning_effort,
             logprobs=body.top_logprobs or 0 if body.logprobs else None,
             adapter=body.adapter_id,
+            user=fields.end_user(payload),
             ignored=body.ignored(),
         )
 
@@ -101,15 +100,23 @@ class ChatWire(ChoicesWire):
         if reasoning := choice.reasoning:
             message |= {"content": text or None, "reasoning_content": reasoning}
         if calls := choice.calls:
-            message |= {"content": text or None, "tool_calls": [*map(_call, calls)]}
+            message["content"] = text or None
+            if self._older_calls:
+                message["function_call"] = _call(calls[0])["function"]
+            else:
+                message["tool_calls"] = [*map(_call, calls)]
         return {
             "index": choice.index,
             "message": message,
             "logprobs": None
             if self.request.logprobs is None
             else _logprobs(entries(choice.tokens)),
-            "finish_reason": finish_reason(choice.finish),
+            "finish_reason": self._reason(choice.finish),
         }
+
+    def _reason(self, finish: Finish) -> str:
+        reason = finish_reason(finish)
+        return "function_call" if self._older_calls and reason == "tool_calls" else reason
 
     def chunk(self, delta: Delta) -> bytes:
         parts = delta.parts
@@ -130,7 +137,7 @@ class ChatWire(ChoicesWire):
         else:
             events += self._scored_parts(delta)
         if delta.finish:
-            events += self._event(delta.index, {}, None, finish_reason(delta.finish))
+            events += self._event(delta.index, {}, None, self._reason(delta.finish))
         return events
 
     def _template_for_text(self) -> bytes:
@@ -142,6 +149,8 @@ class ChatWire(ChoicesWire):
         if isinstance(part, Text):
             return self._event(index, {"content": part.text})
         if isinstance(part, ToolCallPart):
+            if self._older_calls:
+                return self._event(index, {"function_call": _call(part)["function"]})
             return self._event(index, {"tool_calls": [{"index": part.index} | _call(part)]})
         return self._event(index, {"reasoning_content": part.text})
 

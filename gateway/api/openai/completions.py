@@ -67,6 +67,7 @@ class CompletionsWire(ChoicesWire):
             echo=bool(body.echo),
             prefill="required" if body.echo and body.logprobs is not None else "no",
             adapter=body.adapter_id,
+            user=fields.end_user(payload),
             ignored=body.ignored(),
         )
 

@@ -1,6 +1,8 @@
 """OpenAI's messages, read into the gateway's own."""
 
-from typing import NotRequired
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Literal, NotRequired
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
@@ -8,12 +10,11 @@ from typing_extensions import TypedDict
 from gateway.api.fields import embedded_object
 from gateway.api.http.body import List
 from gateway.config.settings import Settings
-from gateway.core.errors import invalid, unsupported
+from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.messages import (
     Message,
     MessagePart,
     Reasoning,
-    Role,
     Text,
     ToolCall,
     ToolResult,
@@ -48,37 +49,52 @@ class PastCall(TypedDict):
 
 @_open_shape
 class ChatMessage(TypedDict):
-    role: Role
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: NotRequired[str | List[ContentPart] | None]
     name: NotRequired[str | None]
     tool_calls: NotRequired[List[PastCall] | None]
     tool_call_id: NotRequired[str | None]
+    function_call: NotRequired[CalledFunction | None]
 
 
-def read_message(given: ChatMessage, param: str, settings: Settings) -> Message:
+def read_messages(listed: Sequence[ChatMessage], settings: Settings) -> list[Message]:
+    messages = []
+    call_id = None  # of the last `function_call`, which has none of its own
+    for place, given in enumerate(listed):
+        role, content = given["role"], given.get("content")
+        if len(given) == 2 and isinstance(content, str) and role != "tool" and role != "function":
+            messages.append(Message(role, (Text(content),)))  # as most are
+            continue
+        if given.get("function_call"):
+            call_id = f"call_{place}"
+        messages.append(_message(given, f"messages[{place}]", call_id, settings))
+    return messages
+
+
+def _message(given: ChatMessage, param: str, call_id: str | None, settings: Settings) -> Message:
     role, content = given["role"], given.get("content")
-    if len(given) == 2 and isinstance(content, str) and role != "tool":  # as most are
-        return Message(role, (Text(content),))
-    if content is None and role != "assistant":
+    if content is None and role not in ("assistant", "function"):
         raise invalid(f"{param}.content", f"{param}.content: Field required.")
     extras = _extras(given, param)
     text = text_of(content or extras.get("refusal") or "", f"{param}.content")
+    if role == "function":
+        return Message("tool", (ToolResult(call_id, text),), extras)
     if role == "tool":
         return Message(role, (ToolResult(extras.pop("tool_call_id", None), text),), extras)
     parts: list[MessagePart] = [*_reasoning(extras), Text(text)]
-    for place, call in enumerate(given.get("tool_calls") or ()):
-        function, where = call["function"], f"{param}.tool_calls[{place}].function.arguments"
-        id, arguments = call.get("id") or "", function.get("arguments")
-        parts.append(past_call(id, function["name"], arguments, where, settings))
+    calls = [(call.get("id"), call["function"]) for call in given.get("tool_calls") or ()]
+    if not calls and (older := given.get("function_call")):  # some libraries give both forms
+        calls = [(call_id, older)]
+    for id, function in calls:
+        parts.append(past_call(id or "", function["name"], function.get("arguments"), settings))
     return Message(role, parts, extras)
 
 
 def _extras(given: ChatMessage, param: str) -> Json:
-    read = ("role", "content", "tool_calls")
+    read = ("role", "content", "tool_calls", "function_call")
     extras = {name: one for name, one in given.items() if one is not None and name not in read}
-    for name in ("audio", "function_call"):
-        if name in extras:
-            raise unsupported(f"{param}.{name}", f"{param}.{name} is not supported.")
+    if "audio" in extras:
+        raise unsupported(f"{param}.audio", f"{param}.audio is not supported.")
     return extras
 
 
@@ -106,9 +122,9 @@ def text_of(content: object, param: str) -> str:
     return "".join(texts)
 
 
-def past_call(
-    id: str, name: str, arguments: str | Json | None, param: str, settings: Settings
-) -> ToolCall:
-    if isinstance(arguments, str):
-        arguments = embedded_object(arguments, param, settings) if arguments else {}
+def past_call(id: str, name: str, arguments: str | Json | None, settings: Settings) -> ToolCall:
+    """Arguments that are no JSON object stay text, as those of a call that the limit cut."""
+    if arguments and isinstance(arguments, str):
+        with suppress(GatewayError):
+            arguments = embedded_object(arguments, "arguments", settings)
     return ToolCall(id, name, arguments or {})

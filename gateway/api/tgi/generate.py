@@ -127,6 +127,7 @@ class TgiWire(Wire):
             logprobs=given.top_n_tokens or 0,
             prefill="required" if given.scores else "if_available" if wanted else "no",
             adapter=given.adapter_id,
+            user=fields.end_user(payload),
             ignored=ignored,
         )
 
