@@ -86,11 +86,10 @@ class Session:
     async def _discover_for(self, wire: Wire, key: Key | None) -> None:
         """The request's model and its fallback. It is enough that one of them answers."""
         catalog = self.service.catalog
-        model = catalog.find(
-            wire.request.model or (None if wire.names_model else catalog.first_name)
-        )
+        name = wire.request.model or (None if wire.names_model else catalog.first_name)
+        model = catalog.find(name, request=wire.request)
         models = [model]
-        if model.fallback and may_use(key, model.fallback.names):
+        if model.fallback and may_use(key, catalog.names_reaching(model.fallback)):
             models.append(model.fallback)
         problems = []
         for one in models:
