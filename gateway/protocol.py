@@ -1,44 +1,120 @@
-"""One client's connection: uvicorn's HTTP protocol, with limits on headers and fewer writes."""
+"""One client's connection: uvicorn's HTTP protocol, with bounds on its input and fewer writes."""
 
 import asyncio
+import select
 from time import monotonic
 from typing import Any, cast
 
 import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from gateway.resources.crowd import Crowd
+
 _MAX_HEAD_BYTES = 128 * 1024
+_MAX_HEADERS = 256
+# The parser cannot be stopped inside what it is given, which might be thousands of requests.
+_SLICE_BYTES = 4 * 1024
+_SLICES_PER_TURN = 4
+_MOST_UNPARSED = 64 * 1024
+_HEADER_BYTES, _PIPELINED_BYTES = 150, 4096  # the objects of a header, and of a waiting request
 
 
 class Protocol(HttpToolsProtocol):
-    """Limits the size of a request's headers and how long they may take. uvicorn does neither."""
+    """Bounds a request's headers, their time, and what is pipelined. uvicorn bounds none."""
 
+    flow: "_Flow"
     arriving_since: float | None = None
     _head_bytes = 0  # counted since the last byte of a body, so that trailers are limited too
+    _last_head_bytes = 0  # a request's headers are kept until the next one comes
+    _body_bytes: int | None = None  # so far; None outside a body
+    _unparsed = b""
+    _running: RequestResponseCycle | None = None  # `cycle` is the last that was read
+
+    def __init__(self, crowd: Crowd | None = None, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._crowd = crowd or Crowd(2)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = _Flow(transport)
         self.arriving_since = monotonic()
+        self._crowd.idle(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self.cycle:
+        self._crowd.forget(self)
+        self._unparsed = b""
+        if self._running is not None:
+            self.cycle = self._running  # the one that must hear of it
             # A `_HeadJoiner` and its request refer to each other. This breaks that cycle.
             self.cycle.transport = self.transport
+        self.pipeline.clear()
+        self._running = None
         super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        if self.cycle is not None:
+            self.cycle.on_response = lambda: None
+
+    def evict(self) -> None:
+        self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
         self.arriving_since = self.arriving_since or monotonic()
-        if self._head_bytes > _MAX_HEAD_BYTES:
-            return self.send_400_response("The request's headers are too large.")
-        self._head_bytes += len(data)
         self._unset_keepalive_if_required()
+        if self._unparsed or self.pipeline:
+            self._keep_unparsed(self._unparsed + data)
+        else:
+            self._parse_some(data)
+
+    def _parse_some(self, data: bytes) -> None:
+        for _ in range(_SLICES_PER_TURN):
+            size = _SLICE_BYTES if len(data) <= _SLICE_BYTES else self._next_slice()
+            self._parse(data[:size])
+            data = data[size:]
+            if self.transport.is_closing():
+                return
+            if self.pipeline or not data:
+                break
+        else:
+            self.loop.call_soon(self._parse_more)
+        self._keep_unparsed(data)
+
+    def _parse_more(self) -> None:
+        if self._unparsed and not self.pipeline:
+            self._unset_keepalive_if_required()
+            self._parse_some(self._unparsed)
+
+    def _next_slice(self) -> int:
+        """A body of a declared length can hold no surprise, and is taken whole."""
+        if self._body_bytes is None:
+            return _SLICE_BYTES
+        declared = int(dict(self.headers).get(b"content-length", 0))
+        return max(_SLICE_BYTES, declared - self._body_bytes)
+
+    def _keep_unparsed(self, data: bytes) -> None:
+        self._unparsed = data
+        self.flow.hold_input(len(data) > _MOST_UNPARSED)
+        self._tell_crowd()
+
+    def _tell_crowd(self) -> None:
+        size = self._head_bytes + len(self._unparsed) + _PIPELINED_BYTES * len(self.pipeline)
+        if self._running is None or self.pipeline:  # a running request answers for its own
+            size += self._last_head_bytes + _HEADER_BYTES * len(self.headers or ())
+            size += self.transport.get_write_buffer_size()
+        self._crowd.holds(self, size)
+
+    def _parse(self, data: bytes) -> None:
+        self._head_bytes += len(data)
         while data:
             try:
-                return self.parser.feed_data(data)
+                self.parser.feed_data(data)
+                break
             except httptools.HttpParserUpgrade as stopped:
                 data = self._head_without_upgrade() + data[stopped.args[0] :]
             except httptools.HttpParserError:
                 return self.send_400_response("This is not a valid HTTP request.")
+        if self._head_bytes > _MAX_HEAD_BYTES or len(self.headers or ()) > _MAX_HEADERS:
+            return self.send_400_response("The request's headers are too large.")
         return None
 
     def _head_without_upgrade(self) -> bytes:
@@ -62,27 +138,77 @@ class Protocol(HttpToolsProtocol):
             raise ValueError("a tunnel")  # the parser makes this a 400
         if self.parser.should_upgrade():
             return
-        self._head_bytes = 0
+        # Its last slice may have held some of the body too.
+        self._last_head_bytes = max(0, self._head_bytes - _SLICE_BYTES)
+        self._head_bytes = self._body_bytes = 0
         # The extra second lets the handler's timeout on the body come first, with a proper 408.
         self.arriving_since = monotonic() + 1
         super().on_headers_complete()
-        if self.scope["method"] == "POST":  # a body always follows, so the head can wait for it
-            self.cycle.transport = cast(asyncio.Transport, _HeadJoiner(self.cycle))
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
+        self._head_bytes, self._body_bytes = 0, (self._body_bytes or 0) + len(body)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self.arriving_since, self._head_bytes = None, 0
+            self.arriving_since, self._head_bytes, self._body_bytes = None, 0, None
             super().on_message_complete()
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        self._crowd.busy(self)
+        if cycle.scope["method"] == "POST":  # a body always follows, so the head can wait for it
+            cycle.transport = cast(asyncio.Transport, _HeadJoiner(cycle))
+        super()._start_asgi_task(cycle, app)
+
+    def on_response_complete(self) -> None:
+        if self._running is not None:
+            self._running.body.clear()  # of a request that was refused without it
+        self._running = None
+        if self.pipeline and self.arriving_since is not None:
+            self.arriving_since = monotonic() + 1  # the next request could not be read until now
+        super().on_response_complete()
+        if self._running is None:
+            self._crowd.idle(self)
+        if self._unparsed and not self.pipeline:
+            self.loop.call_soon(self._parse_more)
+        self._tell_crowd()
+
     def close_if_stalled(self, overdue: float) -> None:
-        if self.cycle and not (self.cycle.more_body or self.cycle.response_complete):
-            return  # stray bytes after a request must not cut its reply
+        if self.flow.read_paused and _has_hung_up(self.transport):
+            return self.transport.abort()
+        if self._running is not None and not self._running.more_body:
+            return None  # stray bytes after a request must not cut its reply
         if self.arriving_since is not None and self.arriving_since < overdue:
             self.transport.close()
+        return None
+
+
+def _has_hung_up(transport: asyncio.Transport) -> bool:
+    """The event loop notices only while it reads."""
+    socket = transport.get_extra_info("socket")
+    if socket is None or socket.fileno() < 0:
+        return False
+    poll = select.poll()
+    poll.register(socket.fileno(), getattr(select, "POLLRDHUP", select.POLLHUP))
+    return bool(poll.poll(0))
+
+
+class _Flow(FlowControl):
+    """uvicorn reads on whenever a handler asks for input, however much is already waiting."""
+
+    _held = False
+
+    def hold_input(self, held: bool) -> None:
+        was_held, self._held = self._held, held
+        if held:
+            self.pause_reading()
+        elif was_held:
+            self.resume_reading()
+
+    def resume_reading(self) -> None:
+        if not self._held:
+            super().resume_reading()
 
 
 class _HeadJoiner:

@@ -1,0 +1,47 @@
+"""Bounds what clients' connections hold between requests, when no key answers for them."""
+
+from collections import OrderedDict
+from typing import Protocol
+
+_MOST_BYTES = 32 * 1024 * 1024
+_MOST_IDLE = 8192
+USUAL_BYTES = 4 * 1024  # a connection may hold this much uncounted
+
+
+class Member(Protocol):
+    def evict(self) -> None: ...
+
+
+class Crowd:
+    """Past a bound, the one that has held on for longest is closed. A new one always fits."""
+
+    def __init__(self, open_files: int) -> None:
+        self._most_idle = min(_MOST_IDLE, open_files // 2)  # requests need files for their backends
+        self._idle: OrderedDict[Member, None] = OrderedDict()
+        self._holding: OrderedDict[Member, int] = OrderedDict()
+        self._bytes = 0
+
+    def idle(self, member: Member) -> None:
+        self._idle[member] = None
+        if len(self._idle) > self._most_idle:
+            self._evict(next(iter(self._idle)))
+
+    def busy(self, member: Member) -> None:
+        self._idle.pop(member, None)
+
+    def holds(self, member: Member, size: int) -> None:
+        if size <= USUAL_BYTES:
+            self._bytes -= self._holding.pop(member, 0)
+            return
+        self._bytes += size - self._holding.get(member, 0)
+        self._holding[member] = size
+        while self._bytes > _MOST_BYTES:
+            self._evict(next(iter(self._holding)))
+
+    def forget(self, member: Member) -> None:
+        self.busy(member)
+        self.holds(member, 0)
+
+    def _evict(self, member: Member) -> None:
+        self.forget(member)
+        member.evict()
