@@ -8,6 +8,8 @@ from gateway.pipeline.caching import Cache
 from gateway.pipeline.choices import Choices
 from gateway.pipeline.fallback import FallBack
 from gateway.pipeline.job import ChoiceJob, Job, Stage
+from gateway.pipeline.metering import MeterAttempt, WeighPrompts
+from gateway.pipeline.placing import TakePlace
 from gateway.pipeline.prepare import Prepare
 from gateway.pipeline.queueing import Queue
 from gateway.pipeline.verify import Verify
@@ -20,11 +22,12 @@ if TYPE_CHECKING:  # OpenTelemetry is loaded only when it is used
 
 def request_stages(store: Store, metrics: Metrics) -> Stage[Job]:
     """From a request to its answer."""
-    one_choice = Verify(_generate, metrics)
+    one_attempt = TakePlace(MeterAttempt(_generate), metrics)
+    one_choice = Verify(one_attempt, metrics)
     all_choices = Choices(one_choice)
     queued = Queue(all_choices, metrics)
     cached = Cache(queued, store, metrics)
-    prepared = Prepare(cached)
+    prepared = Prepare(WeighPrompts(cached))
     return FallBack(prepared, metrics)
 
 

@@ -38,7 +38,7 @@ class FairQueue:
         self._shares: dict[str, Share] = {}
         self._contenders: dict[Share, None] = {}  # the shares that wait
         self._latest = self._before_latest = Share()  # the last two keys that called
-        self._usual_cost = 1.0
+        self._usual_cost = 0.0
 
     def arrive(self, key_name: str, priority: int) -> Share:
         share, now = self._shares.get(key_name), monotonic()
@@ -81,7 +81,7 @@ class FairQueue:
         share.held -= 1
         self.held -= 1
         if finished and tokens:
-            share.usual_cost = _blended(share.usual_cost or tokens, tokens)
+            share.usual_cost = _blended(share.usual_cost, tokens)
             self._usual_cost = _blended(self._usual_cost, tokens)
         if finished or tokens > place.advance:
             share.used += tokens - place.advance
@@ -120,11 +120,14 @@ class FairQueue:
 
     def _give(self, share: Share) -> Place:
         # Without an advance, one key would get all the places that come free at the same time.
-        advance = share.usual_cost or self._usual_cost
+        advance = self._usual(share)
         share.used += advance
         share.held += 1
         self.held += 1
         return Place(share, advance)
+
+    def _usual(self, share: Share) -> float:
+        return share.usual_cost or self._usual_cost or 1
 
     def _may_grow(self, share: Share) -> bool:
         if share.held < self.size - self.size // _KEPT_FOR_OTHERS:
@@ -133,11 +136,16 @@ class FairQueue:
         return not other.called_at or monotonic() - other.called_at > _RECENT_SECONDS
 
     def _level(self, share: Share) -> None:
-        """What a key used, or left unused, while it did not wait counts for one answer at most."""
-        rivals = [one.used for one in self._contenders if one.priority == share.priority]
-        if rivals:
-            least, margin = min(rivals), self._usual_cost
-            share.used = min(max(share.used, least - margin), least + margin)
+        """What a key used, or left unused, while it did not wait counts for a few answers at most.
+
+        Otherwise a key that had been idle, or alone, would starve the others or be starved.
+        """
+        if rivals := [one for one in self._contenders if one.priority == share.priority]:
+            first = min(rivals, key=_rank)
+            answer = self._usual(first)
+            # One that has answers running may only be between two requests.
+            credit = answer * (1 + 2 * self.size if share.held else 1)
+            share.used = min(max(share.used, first.used - credit), first.used + answer)
 
     def _forget(self, share: Share, turn: "asyncio.Future[Place]") -> None:
         del share.waiting[turn]
@@ -151,4 +159,4 @@ def _rank(share: Share) -> tuple[int, float, int]:
 
 
 def _blended(mean: float, value: float) -> float:
-    return mean + _SMOOTHING * (value - mean)
+    return mean + _SMOOTHING * (value - mean) if mean else value

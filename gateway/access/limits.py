@@ -1,118 +1,109 @@
-"""Requests and tokens per minute for each key: shared through Redis, or else per process.
+"""Each key's limits: on requests and tokens per minute, and on requests at once."""
 
-Use drains at the limit's rate, so a full minute's worth may come in one burst. Tokens are charged
-when a request ends, and a new one is allowed while any are left.
-"""
-
-import asyncio
 import math
-from dataclasses import dataclass
-from time import monotonic
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
-from gateway.config.settings import Key
-from gateway.core.errors import GatewayError
+from gateway.access.queue import RequestQueue, key_is_full
+from gateway.access.use import Use
+from gateway.config.settings import Key, Settings
 
 if TYPE_CHECKING:
     from gateway.cache.redis import RedisLink
 
-# `_Use.add` again, on Redis's clock. A limit of 0 is none.
-_SCRIPT = """
-local per_minute, tokens_per_minute = tonumber(ARGV[1]), tonumber(ARGV[2])
-local clock = redis.call('TIME')
-local now = clock[1] + clock[2] / 1e6
-local stored = redis.call('HMGET', KEYS[1], 'requests', 'tokens', 'at')
-local minutes = math.max(0, now - (tonumber(stored[3]) or now)) / 60
-local requests = math.max(0, (tonumber(stored[1]) or 0) - minutes * per_minute)
-local tokens = math.max(0, (tonumber(stored[2]) or 0) - minutes * tokens_per_minute)
-local allowed = (per_minute == 0 or requests + 1 <= per_minute)
-    and (tokens_per_minute == 0 or tokens + 1 <= tokens_per_minute)
-if allowed and per_minute > 0 then requests = requests + ARGV[3] end
-if tokens_per_minute > 0 then tokens = tokens + ARGV[4] end
-redis.call('HSET', KEYS[1], 'requests', requests, 'tokens', tokens, 'at', now)
-redis.call('EXPIRE', KEYS[1], math.ceil(60 * (1 + tokens / math.max(1, tokens_per_minute))))
-return {allowed and 1 or 0, tostring(requests), tostring(tokens)}
-"""
+# Answers that are under way when the tokens run out may go this far past the limit.
+_GRACE_SHARE, _LEAST_GRACE = 0.25, 512
+_CUT = "The answer was cut off there. Ask for fewer or shorter answers at once. "
 
 
-@dataclass(slots=True)
-class _Use:
-    per_minute: int = 0
-    tokens_per_minute: int = 0
-    requests: float = 0
-    tokens: float = 0
-    at: float = 0
+class Tab:
+    """One request's tokens, charged as they are generated, and corrected at its end."""
 
-    def add(self, requests: int, tokens: int) -> bool:
-        now = monotonic()
-        minutes, self.at = (now - self.at) / 60, now
-        self.requests = max(0, self.requests - minutes * self.per_minute)
-        self.tokens = max(0, self.tokens - minutes * self.tokens_per_minute)
-        allowed = all(used + 1 <= limit for _, limit, used in self.meters())
-        self.requests += requests if allowed and self.per_minute else 0
-        self.tokens += tokens if self.tokens_per_minute else 0
-        return allowed
+    def __init__(self, use: Use) -> None:
+        self._use = use
+        self._charged = 0
+        self._started = False
 
-    def meters(self) -> list[tuple[str, int, float]]:
-        both = (
-            ("requests", self.per_minute, self.requests),
-            ("tokens", self.tokens_per_minute, self.tokens),
-        )
-        return [meter for meter in both if meter[1]]
+    def start_call(self, prompt_tokens: int) -> None:
+        """A request may start while any tokens are left, however long its prompt."""
+        self._use.drain()
+        if self._started:
+            self._cut_if_overdrawn()
+        elif self._use.is_out_of_tokens:  # others have used them up since it came
+            raise self._use.refusal()
+        self._started = True
+        self.spend(prompt_tokens, may_cut=False)
+
+    def spend(self, tokens: int, may_cut: bool) -> None:
+        self._charged += tokens
+        self._use.add_tokens(tokens)
+        if may_cut:
+            self._cut_if_overdrawn()
+
+    def _cut_if_overdrawn(self) -> None:
+        use = self._use
+        if use.overdrawn > max(_LEAST_GRACE, _GRACE_SHARE * use.tokens_per_minute):
+            raise use.refusal(_CUT)
+
+    def settle(self, tokens: int) -> None:
+        self._use.add_tokens(tokens - self._charged, at_once=True)
+        self._charged = tokens
 
 
 class Limiter:
+    """Its counts belong to a key's name, and outlive a change of that key's limits."""
+
     def __init__(self, redis: "RedisLink | None") -> None:
         self._redis = redis
-        self._use: dict[str, _Use] = {}
-        self._charges: set[asyncio.Task[bool | None]] = set()
+        self._use: dict[str, Use] = {}
+        self._queues: dict[str, RequestQueue] = {}
 
-    async def count_request(self, key: Key, headers: list[tuple[bytes, bytes]]) -> None:
-        """Count one request or raise a 429, and add OpenAI's headers either way."""
+    async def count_request(self, key: Key, headers: list[tuple[bytes, bytes]]) -> Tab | None:
+        """Counts one request or raises a 429, and adds OpenAI's headers either way.
+
+        A key with a limit on tokens gets a tab for them.
+        """
         if not (key.requests_per_minute or key.tokens_per_minute):
-            return
-        use = self._use.setdefault(key.name, _Use())
-        # The count outlives a change of the key's limits.
+            return None
+        if key.name not in self._use:
+            self._use[key.name] = Use(key.name, self._redis)
+        use = self._use[key.name]
         use.per_minute = key.requests_per_minute or 0
         use.tokens_per_minute = key.tokens_per_minute or 0
-        allowed = await self._share(key, 1, 0)
-        if allowed is None:
-            allowed = use.add(1, 0)
-        for unit, limit, used in use.meters():
-            values = {
-                "limit": limit,
-                "remaining": max(0, math.floor(limit - used)),
-                "reset": f"{round(60 * used / limit, 3):g}s",
-            }
-            headers += [
-                (f"x-ratelimit-{name}-{unit}".encode(), str(value).encode())
-                for name, value in values.items()
-            ]
+        allowed = await use.count_request()
+        headers += _headers(use)
         if not allowed:
-            wait, unit, limit = max(
-                (60 * (used + 1 - limit) / limit, unit, limit) for unit, limit, used in use.meters()
-            )
-            wait = max(1, math.ceil(wait))
-            message = f"This key may use {limit} {unit} per minute. Try again in {wait} seconds."
-            raise GatewayError("rate_limit_exceeded", message, retry_after=wait)
+            raise use.refusal()
+        return Tab(use) if key.tokens_per_minute else None
 
-    def charge(self, key: Key, tokens: int) -> None:
-        if not (key.tokens_per_minute and tokens):
-            return
-        self._use[key.name].add(0, tokens)
-        if self._redis:
-            task = asyncio.create_task(self._share(key, 0, tokens))
-            self._charges.add(task)
-            task.add_done_callback(self._charges.discard)
+    @asynccontextmanager
+    async def in_flight(self, key_name: str, most: int, settings: Settings) -> AsyncIterator[None]:
+        if key_name not in self._queues:
+            self._queues[key_name] = RequestQueue(most)
+        queue = self._queues[key_name]
+        queue.size = most
+        share = queue.arrive(key_name, 0)
+        place = queue.take(share) or await queue.wait_briefly(
+            share, settings, partial(key_is_full, most)
+        )
+        try:
+            yield
+        finally:
+            queue.leave(place, 0)
 
-    async def _share(self, key: Key, requests: int, tokens: int) -> bool | None:
-        """Redis's verdict, if it gives one. Its counts are kept for when it is away."""
-        if self._redis is None:
-            return None
-        use = self._use[key.name]
-        arguments = (use.per_minute, use.tokens_per_minute, requests, tokens)
-        reply = await self._redis.run("EVAL", _SCRIPT, 1, f"gateway:use:{key.name}", *arguments)
-        if reply is None:
-            return None
-        use.requests, use.tokens, use.at = float(reply[1]), float(reply[2]), monotonic()
-        return bool(reply[0])
+
+def _headers(use: Use) -> list[tuple[bytes, bytes]]:
+    headers = []
+    for unit, limit, used in use.meters():
+        values = {
+            "limit": limit,
+            "remaining": max(0, math.floor(limit - used)),
+            "reset": f"{round(60 * used / limit, 3):g}s",
+        }
+        headers += [
+            (f"x-ratelimit-{name}-{unit}".encode(), str(value).encode())
+            for name, value in values.items()
+        ]
+    return headers

@@ -3,29 +3,31 @@
 import re
 from time import monotonic
 from typing import TypeVar
+from urllib.parse import quote
 
 import orjson
 
 from gateway.access.keys import may_use
-from gateway.api.http.body import parse_json
-from gateway.api.http.exchange import Exchange
+from gateway.api.http.exchange import LARGE_BODY_BYTES, Exchange
+from gateway.api.http.reading import read_json
 from gateway.api.service import Service
 from gateway.api.wire import Wire
 from gateway.cache.items import KeptItems
 from gateway.config.settings import Key, Settings
 from gateway.core.caller import CacheMode, Caller
 from gateway.core.errors import GatewayError
-from gateway.core.events import Delta, Deltas, fold
+from gateway.core.events import Delta, Deltas
 from gateway.core.request import Request
 from gateway.core.usage import Usage
+from gateway.pipeline.collecting import collect
 from gateway.pipeline.job import Job, ServedModel
+from gateway.pipeline.split import Split
 from gateway.resources.threads import in_thread
 from gateway.telemetry.report import Report
 
 W = TypeVar("W", bound=Wire)
 
-LARGE_BODY_BYTES = 64 * 1024
-_INLINE_TOKENS = 1024  # a reply with more logprobs is encoded in a thread
+_INLINE_LOGPROBS = 256  # a reply or an event with more is encoded in a thread
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _PRINTABLE = re.compile(rb"[ -~]{1,512}")
 
@@ -37,43 +39,51 @@ async def generate(
 
 
 async def read(wire_format: type[W], exchange: Exchange, settings: Settings) -> W:
-    body = await exchange.body()
-
-    def parse() -> W:
-        return wire_format(parse_json(body, settings), settings, exchange.report)
-
-    return await in_thread(parse) if len(body) > LARGE_BODY_BYTES else parse()
+    return await read_json(
+        exchange, settings, lambda payload: wire_format(payload, settings, exchange.report)
+    )
 
 
 async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | None) -> None:
-    request, report, limiter = wire.request, exchange.report, service.state.limiter
-    default = None if wire.names_model else service.catalog.first_name
-    model = service.model(exchange.model_in_path or request.model or default, key)
+    request, report = wire.request, exchange.report
+    model = _model(wire, service, exchange, key)
     report.model, report.user = model.name, request.user
-    if key:
-        await limiter.count_request(key, exchange.reply_headers)
     if wire.keeps_items:
         items = kept_items(service, exchange, key, model)
-        exchange.body_bytes += await wire.recall(items, service.settings)
+        recalled = await wire.recall(items, service.settings)
+        exchange.holding.add(2 * recalled)
+        exchange.body_bytes += recalled
         request = wire.request
     exchange.wire = wire
     exchange.watch(heartbeats=request.stream)
-    job = Job(request, _caller(request, exchange, key, model), model, service.settings, report)
+    may_fall_back = model.fallback and may_use(key, service.catalog.names_reaching(model.fallback))
+    caller = _caller(request, exchange, key, bool(may_fall_back))
+    job = Job(request, caller, model, service.settings, report, exchange.holding, exchange.tab)
     try:
         deltas = service.state.pipeline(job)
         try:
             await (_stream if request.stream else _respond)(deltas, wire, exchange)
         finally:
             await deltas.aclose()
-    except GatewayError:
+    except GatewayError as error:
         report.read_meter()
-        if not report.usage.completion_tokens:  # a failure that wrote nothing costs nothing
+        # A failure that wrote nothing costs nothing, unless the key had used up its tokens.
+        if not report.usage.completion_tokens and error.code != "rate_limit_exceeded":
             report.usage = Usage()
         raise
     finally:
         report.read_meter()
-        if key:
-            limiter.charge(key, report.usage.total_tokens)
+        if exchange.tab is not None:
+            exchange.tab.settle(report.usage.total_tokens)
+
+
+def _model(wire: Wire, service: Service, exchange: Exchange, key: Key | None) -> ServedModel:
+    default = None if wire.names_model else service.catalog.first_name
+    entry = service.entry(exchange.model_in_path or wire.request.model or default, key)
+    model = service.catalog.resolve(entry, wire.request)
+    if isinstance(entry, Split):  # TGI's replies have no field for the model
+        exchange.reply_headers.append((b"x-gateway-side", quote(model.name).encode()))
+    return model
 
 
 def kept_items(
@@ -84,14 +94,15 @@ def kept_items(
     return KeptItems(service.state.store, key.name if key else "", ttl)
 
 
-def _caller(request: Request, exchange: Exchange, key: Key | None, model: ServedModel) -> Caller:
+def _caller(request: Request, exchange: Exchange, key: Key | None, may_fall_back: bool) -> Caller:
     return Caller(
         name=key.name if key else "",
         priority=key.priority if key else 0,
+        metered=exchange.tab is not None,
         cache="bypass" if exchange.trace else _cache_mode(exchange),
         forwarded_headers=_forwarded(exchange),
         large_body=exchange.body_bytes > LARGE_BODY_BYTES or request.is_long,
-        may_fall_back=bool(model.fallback and may_use(key, model.fallback.names)),
+        may_fall_back=may_fall_back,
         span=exchange.span,
         trace=exchange.trace,
     )
@@ -131,17 +142,21 @@ async def _stream(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
         if delta.finish:
             unfinished -= 1
             _settle(report, [delta], last=not unfinished)
+        if (delta.tokens or delta.prefill) and delta.logprobs > _INLINE_LOGPROBS:
+            events = await in_thread(wire.chunk, delta)
+        else:
+            events = wire.chunk(delta)
         if not unfinished:
-            events = wire.chunk(delta) + wire.end()
+            events += wire.end()
             if wire.keeps_items:
                 await wire.keep()
             await exchange.send_event(events, last=True)
-        elif events := wire.chunk(delta):
+        elif events:
             await exchange.send_event(events)
 
 
 async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
-    choices = fold([delta async for delta in deltas])
+    choices = await collect(deltas)
     if exchange.trace is not None:
         exchange.trace.answer = choices
     _settle(exchange.report, choices, last=True)
@@ -150,7 +165,7 @@ async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
         return orjson.dumps(wire.whole(choices))
 
     scored = wire.request.logprobs is not None
-    large = scored and sum(len(one.tokens) + len(one.prefill) for one in choices) > _INLINE_TOKENS
+    large = scored and sum(one.logprobs for one in choices) > _INLINE_LOGPROBS
     body = await in_thread(encode) if large else encode()
     if wire.keeps_items:
         await wire.keep()

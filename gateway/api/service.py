@@ -1,5 +1,6 @@
 """What the handlers share."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -7,17 +8,20 @@ from gateway.access.keys import Keyring, may_use
 from gateway.access.limits import Limiter
 from gateway.api.http.exchange import Exchange
 from gateway.cache.stores import Store
-from gateway.catalog import Catalog
+from gateway.catalog import Catalog, Entry
 from gateway.config.settings import Key, Settings
 from gateway.core.errors import GatewayError, not_ready, unsupported
+from gateway.core.request import Json
 from gateway.pipeline.job import Job, ServedModel, Stage
 from gateway.raw.generator import RawGenerator
 from gateway.raw.model.profile import Profile
+from gateway.resources.memory import Memory
 from gateway.resources.threads import Workshop
 from gateway.telemetry.logs import RequestLog
 from gateway.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
+    from gateway.cache.redis import RedisLink
     from gateway.tracing import Tracer
 
 
@@ -32,9 +36,16 @@ class State:
     store: Store
     request_log: RequestLog = field(default_factory=RequestLog)
     workshop: Workshop = field(default_factory=Workshop)
+    memory: Memory = field(init=False)
     open_requests: set[Exchange] = field(default_factory=set)
+    redis: "RedisLink | None" = None
+    last_reload: Json | None = None
+    ask_workers: Callable[[], Awaitable[list[Json]]] | None = None  # for each one's status
     draining: bool = False  # readiness fails
     closed: bool = False  # and new requests are refused
+
+    def __post_init__(self) -> None:
+        self.memory = Memory(self.metrics.memory_held.set)
 
 
 @dataclass(frozen=True)
@@ -46,14 +57,18 @@ class Service:
     keyring: Keyring
     state: State
 
-    def model(self, name: str | None, key: Key | None) -> ServedModel:
-        model = self.catalog.find(name, lambda one: may_use(key, one.names))
-        if key is None or may_use(key, model.names):
-            return model
-        if not model.generator.is_ready:  # its name may not be known yet
+    def entry(self, name: str | None, key: Key | None) -> Entry:
+        entry = self.catalog.entry(name, lambda one: may_use(key, one.names))
+        if key is None or may_use(key, entry.names):
+            return entry
+        if not entry.name:  # its backend has yet to give it one
             raise not_ready()
-        message = f"This API key may not use the model {model.name!r}."
+        message = f"This API key may not use the model {entry.name!r}."
         raise GatewayError("model_not_allowed", message, "model")
+
+    def model(self, name: str | None, key: Key | None) -> ServedModel:
+        """For a split, its heaviest side."""
+        return self.catalog.resolve(self.entry(name, key), None)
 
 
 def profile_of(model: ServedModel) -> Profile:

@@ -1,12 +1,19 @@
 """/tokenize, /detokenize and /tokenizer_info, in the shapes that evaluation harnesses use."""
 
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from typing import TypeVar
 
+import orjson
+
 from gateway.api.fields import TokenId
-from gateway.api.http.body import Body, List, parse_json, validate
+from gateway.api.http.body import Body, List, validate
 from gateway.api.http.exchange import Exchange
+from gateway.api.http.reading import read_json
 from gateway.api.service import Service, profile_of
 from gateway.config.settings import Key
+from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.request import Json
 from gateway.raw.model.profile import Profile
@@ -15,6 +22,10 @@ from gateway.resources.threads import in_thread
 
 # Harnesses tokenize documents longer than the context, but the reply must stay a sane size.
 MAX_CHARACTERS = 2**21
+
+_ID_BYTES = 40  # in a list
+_TGI_TOKEN_BYTES = 64  # as JSON
+_TOKENS_AT_A_TIME = 2048
 
 _NO_TOKENIZER = "This model has no tokenizer here. Start the gateway with --tokenizer REPO_OR_DIR."
 
@@ -39,8 +50,7 @@ B = TypeVar("B", bound=ModelBody)
 async def _read(
     shape: type[B], service: Service, exchange: Exchange, key: Key | None
 ) -> tuple[B, Profile, Encoder]:
-    data = await exchange.body()
-    body = await in_thread(lambda: validate(shape, parse_json(data, service.settings)))
+    body = await read_json(exchange, service.settings, partial(validate, shape))
     profile = _profile(service, exchange, key, body.model)
     exchange.watch(heartbeats=False)
     return body, profile, Encoder(profile)
@@ -72,31 +82,48 @@ async def tokenize(service: Service, exchange: Exchange, key: Key | None) -> Non
         ids = await encoder.encode(text) if text else []
     else:
         ids = await encoder.with_bos(text) if text or profile.tokenizing.bos else []
+    _count(ids, exchange)
     if body.prompt is None:
-        return await exchange.respond_json(await in_thread(_tgi_tokens, ids, text, profile))
+        exchange.holding.add(_TGI_TOKEN_BYTES * len(ids))
+        return await exchange.respond(200, await in_thread(_tgi_reply, ids, text, profile))
     reply = {"tokens": ids, "count": len(ids), "max_model_len": profile.context}
     return await exchange.respond_json(reply)
 
 
-def _tgi_tokens(ids: list[int], text: str, profile: Profile) -> list[Json]:
+def _count(ids: list[int], exchange: Exchange) -> None:
+    if exchange.tab is not None:
+        exchange.tab.settle(len(ids))
+    exchange.holding.add(_ID_BYTES * len(ids))
+
+
+def _tgi_reply(ids: list[int], text: str, profile: Profile) -> bytes:
+    """As objects all at once, the tokens would take six times the memory."""
+    tokens, parts = _tgi_tokens(ids, text, profile), []
+    while some := list(islice(tokens, _TOKENS_AT_A_TIME)):
+        checkpoint()
+        parts.append(orjson.dumps(some)[1:-1])
+    return b"[%s]" % b",".join(parts)
+
+
+def _tgi_tokens(ids: list[int], text: str, profile: Profile) -> Iterator[Json]:
     """Each token with its place in the text, in bytes. One that is not in the text takes none."""
     vocabulary = profile.tokenizing.vocabulary
     if vocabulary is None:
         raise unsupported("inputs", _NO_TOKENIZER)
-    data, start, tokens = text.encode(), 0, []
+    data, start = text.encode(), 0
     for id in ids:
         piece = vocabulary.bytes_of(id) or b""
         # SentencePiece puts a space before the first word.
         found = [one for one in (piece, piece.removeprefix(b" ")) if data.startswith(one, start)]
         piece = found[0] if found else b""
         shown = piece.decode(errors="replace")
-        tokens.append({"id": id, "text": shown, "start": start, "stop": start + len(piece)})
+        yield {"id": id, "text": shown, "start": start, "stop": start + len(piece)}
         start += len(piece)
-    return tokens
 
 
 async def detokenize(service: Service, exchange: Exchange, key: Key | None) -> None:
     body, _, encoder = await _read(DetokenizeBody, service, exchange, key)
+    _count(body.tokens, exchange)
     await exchange.respond_json({"prompt": await encoder.decode(body.tokens, "tokens")})
 
 

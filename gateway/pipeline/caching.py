@@ -10,9 +10,14 @@ from gateway.cache.stores import Store
 from gateway.core.errors import BrokenOff, GatewayError
 from gateway.core.events import Delta, Deltas
 from gateway.core.garbage import drop_frames
+from gateway.pipeline import footprint
+from gateway.pipeline.collecting import collect
 from gateway.pipeline.flight import Flight
 from gateway.pipeline.job import Plan, Stage
+from gateway.resources.threads import in_thread
 from gateway.telemetry.metrics import Metrics
+
+_INLINE_BYTES = 64 * 1024
 
 
 class Cache:
@@ -34,7 +39,7 @@ class Cache:
         reuses = job.caller.cache == "use"
         if reuses and not self._joinable(key, job.request.stream):
             stored = await self._store.get(key)
-            if stored and (choices := load_entry(stored, job.request.choices)):
+            if stored and (choices := await _loaded(stored, plan)):
                 job.report.cache = "hit"
                 for choice in choices:
                     yield choice
@@ -73,9 +78,11 @@ class Cache:
 
         def landed(pump: asyncio.Task[None]) -> None:
             self._pumps.discard(pump)
+            job.holding.release()
             if self._flights.get(key) is flight:
                 del self._flights[key]
 
+        job.holding.share()  # the flight goes on if its first reader leaves
         pump = flight.start(self._next(plan), store)
         self._pumps.add(pump)
         pump.add_done_callback(landed)
@@ -104,6 +111,14 @@ class Cache:
         return self._launch(replace(plan, first_attempt=int(resample)), key)
 
 
+async def _loaded(stored: bytes, plan: Plan) -> list[Delta] | None:
+    job = plan.job
+    job.holding.add(footprint.of_cache_entry(len(stored), job.request))
+    if len(stored) > _INLINE_BYTES:
+        return await in_thread(load_entry, stored, job.request.choices)
+    return load_entry(stored, job.request.choices)
+
+
 async def _read_all(flight: Flight) -> list[Delta]:
     async with aclosing(flight.read()) as deltas:
-        return [delta async for delta in deltas]
+        return await collect(deltas)

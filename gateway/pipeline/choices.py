@@ -10,6 +10,7 @@ from gateway.core.events import Delta, Deltas, fold
 from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
 from gateway.core.messages import Reasoning
+from gateway.pipeline import footprint
 from gateway.pipeline.contract import Contract
 from gateway.pipeline.job import ChoiceJob, Plan, Stage
 from gateway.resources.threads import in_thread
@@ -25,6 +26,9 @@ class Choices:
         if request.format or request.tools:
             contract = await in_thread(Contract, request.format, request.tools)
         await plan.generation.start(contract.grammar if contract else None)
+        plan.job.holding.add(footprint.of_encoded_prompts(plan))
+        if request.prefill != "no":
+            footprint.refuse_too_many_scores(plan)
 
         def choice(index: int) -> Deltas:
             attempt = Attempt(index, monotonic() + options.total_timeout)

@@ -8,6 +8,7 @@ from gateway.core.errors import BackendFault, GatewayError
 from gateway.core.events import Deltas
 from gateway.core.garbage import detached
 from gateway.core.request import Request
+from gateway.pipeline.collecting import collect
 from gateway.pipeline.job import Job, ServedModel, Stage
 from gateway.telemetry.metrics import Metrics
 
@@ -28,7 +29,7 @@ class FallBack:
         try:
             async with aclosing(self._next(job)) as deltas:
                 if not job.request.stream:  # it can start again up to the very end
-                    for delta in [delta async for delta in deltas]:
+                    for delta in await collect(deltas):
                         yield delta
                 async for delta in deltas:
                     started = True

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from gateway.access.limits import Tab
 from gateway.access.places import Places
 from gateway.access.queue import RequestQueue
 from gateway.config.settings import ModelOptions, Settings
@@ -20,6 +21,7 @@ from gateway.core.generator import Attempt, Generation, Generator
 from gateway.core.request import Request
 from gateway.core.usage import UsageMeter
 from gateway.pipeline.contract import Contract
+from gateway.resources.memory import Holding
 from gateway.telemetry.report import Report
 
 T = TypeVar("T")
@@ -53,6 +55,8 @@ class Job(Struct):
     model: ServedModel
     settings: Settings
     report: Report
+    holding: Holding
+    tab: Tab | None = None  # for a key with a limit on tokens
 
 
 class Plan(Struct):
@@ -63,6 +67,7 @@ class Plan(Struct):
     meter: UsageMeter  # where the generation counts its tokens
     cache_key: str | None  # None if the answer may not be cached
     first_attempt: int = 0  # 1 when a shared stream has used up the first try at the format
+    waited_until: float = 0  # when one of its choices last got a place
 
 
 class ChoiceJob(Struct):

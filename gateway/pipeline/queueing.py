@@ -1,7 +1,11 @@
-"""The stage that holds a place in the model's queue for as long as an answer is generated."""
+"""The stage that counts a request among the model's `max_in_flight` while it is generated."""
 
+from time import monotonic
+
+from gateway.access.fair import Place, Share
+from gateway.access.queue import model_is_full
 from gateway.core.events import Deltas
-from gateway.pipeline.job import Plan, Stage
+from gateway.pipeline.job import Job, Plan, Stage
 from gateway.telemetry.metrics import Metrics
 
 
@@ -11,9 +15,10 @@ class Queue:
         self._metrics = metrics
 
     async def __call__(self, plan: Plan) -> Deltas:
-        model = plan.job.model
+        job, queue = plan.job, plan.job.model.queue
         deltas = self._next(plan)
-        await model.queue.enter(model.options, self._metrics.queued(model.name))
+        share = queue.arrive(job.caller.name, job.caller.priority)
+        place = queue.take(share) or await self._wait(job, share)
         try:
             async for delta in deltas:
                 yield delta
@@ -21,4 +26,12 @@ class Queue:
             try:
                 await deltas.aclose()
             finally:
-                model.queue.leave()
+                queue.leave(place, plan.meter.total().total_tokens)
+
+    async def _wait(self, job: Job, share: Share) -> Place:
+        model, since = job.model, monotonic()
+        try:
+            with self._metrics.queued(model.name).track_inprogress():
+                return await model.queue.wait_briefly(share, model.options, model_is_full)
+        finally:
+            job.report.queued += monotonic() - since

@@ -1,10 +1,13 @@
 """One budget for the bytes that a process holds on behalf of requests."""
 
+from collections.abc import Callable
+
 from gateway.core.errors import GatewayError
 
 # An account holds at most this many times what is left free. So one alone can take two thirds of
 # the budget, and however many fill it, the large ones are refused before the small ones.
 _HELD_PER_FREE = 2
+_PUBLISHED_TO = 256 * 1024  # bytes
 
 
 class Account:
@@ -17,16 +20,21 @@ class Account:
 
 
 class Memory:
-    def __init__(self) -> None:
-        self.held = 0
+    def __init__(self, publish: Callable[[int], None] = lambda held: None) -> None:
+        self.held = self._published = 0
+        self._publish = publish
         self._accounts: dict[str, Account] = {}
 
-    def holding(self, key_name: str | None, budget: int) -> "Holding":
-        if key_name is None:
-            return Holding(self, Account(), budget)
+    def change(self, size: int) -> None:
+        held = self.held = self.held + size
+        if not (held and self._published) or abs(held - self._published) > _PUBLISHED_TO:
+            self._published = held
+            self._publish(held)
+
+    def account(self, key_name: str) -> Account:
         if key_name not in self._accounts:
             self._accounts[key_name] = Account()
-        return Holding(self, self._accounts[key_name], budget)
+        return self._accounts[key_name]
 
 
 class Holding:
@@ -34,10 +42,14 @@ class Holding:
 
     __slots__ = ("_account", "_budget", "_memory", "_users", "held")
 
-    def __init__(self, memory: Memory, account: Account, budget: int) -> None:
-        self._memory, self._account, self._budget = memory, account, budget
+    def __init__(self, memory: Memory, budget: int) -> None:
+        self._memory, self._account, self._budget = memory, Account(), budget
         self._users = 1
         self.held = 0
+
+    def belongs_to(self, key_name: str) -> None:
+        """Before it holds anything."""
+        self._account = self._memory.account(key_name)
 
     @property
     def room(self) -> int:
@@ -67,10 +79,10 @@ class Holding:
         self._users -= 1
 
     def _change(self, size: int) -> None:
-        if self._users:
+        if self._users and size:
             self.held += size
             self._account.held += size
-            self._memory.held += size
+            self._memory.change(size)
 
 
 def mebibytes(size: int) -> str:

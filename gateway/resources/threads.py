@@ -10,6 +10,7 @@ from typing import TypeVar, TypeVarTuple
 
 from gateway.core.checkpoint import Abandoned, run_until
 from gateway.core.garbage import drop_frames
+from gateway.resources.turnstile import Turnstile
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -23,6 +24,7 @@ class Lane:
     """One key's share of the threads. Its other work waits here, and delays no other key."""
 
     def __init__(self, threads: ThreadPoolExecutor) -> None:
+        self.turnstile = Turnstile()  # for its work that stays on the event loop
         self._threads = threads
         self._turns = asyncio.Semaphore(_THREADS_PER_KEY)
 
@@ -46,13 +48,17 @@ class Lane:
 
 
 class Workshop:
-    """One gateway's threads for requests. Probes and name look-ups have asyncio's own."""
+    """One gateway's threads for requests. Its other work has asyncio's own."""
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "gateway-work")
-        self._lanes: dict[str, Lane] = {}
+        self._lanes: dict[str | None, Lane] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
 
-    def lane(self, key_name: str) -> Lane:
+    def lane(self, key_name: str | None) -> Lane:
+        """None is for probes."""
+        if self._loop is not (loop := asyncio.get_running_loop()):  # as under a test client
+            self._loop, self._lanes = loop, {}
         if key_name not in self._lanes:
             self._lanes[key_name] = Lane(self._threads)
         return self._lanes[key_name]

@@ -14,6 +14,7 @@ from gateway.core.request import Json
 T = TypeVar("T")
 
 _VALUES_PER_ITEM = 10  # a number costs far less than a string, list or object
+_ITEM_BYTES, _VALUE_BYTES = 160, 48  # in memory, with the copies that validation makes
 
 
 def _whole_number(value: Any) -> Any:
@@ -59,6 +60,15 @@ def parse_json(data: bytes, settings: Settings) -> Json:
             if deeper_than(value, limit - 1):
                 raise invalid(name[:100], f"{name[:100]}: JSON may nest at most {limit} deep.")
     return payload
+
+
+def parsed_size(data: bytes, settings: Settings) -> int:
+    """About how many bytes it will take once it has been read. Marks inside strings count too."""
+    items = min(settings.max_json_items, data.count(b'"') // 2 + _brackets(data))
+    values = min(settings.max_json_items * _VALUES_PER_ITEM, data.count(b","))
+    # One character outside Latin-1 makes every character of its string take 2 or 4 bytes.
+    width = 1 if data.isascii() and b"\\u" not in data else 3
+    return width * len(data) + _ITEM_BYTES * items + _VALUE_BYTES * values
 
 
 def _too_many_items(data: bytes, limit: int) -> bool:

@@ -11,17 +11,23 @@ from urllib.parse import quote
 import orjson
 from starlette.types import Receive, Scope, Send
 
+from gateway.access.limits import Tab
 from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.core.trace import Trace
+from gateway.resources.memory import Holding, Memory
 from gateway.telemetry.report import Report
 
 if TYPE_CHECKING:
     from gateway.tracing import RequestSpan
 
+LARGE_BODY_BYTES = 64 * 1024  # work on a larger one leaves the event loop
+
 # Most replies are sent within this time, so they need no task to watch their client.
 _WATCH_AFTER = 0.025
+_PIECE_BYTES = 64 * 1024  # of a large reply, which is sent only as fast as it is read
+_REQUEST_BYTES = 16 * 1024  # what any request holds, whatever its body
 _MOST_IGNORED = 16
 _SAFE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _STREAM_HEADERS = [
@@ -37,8 +43,15 @@ class ClientLeft(Exception):
 
 class Exchange:
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, settings: Settings, route: str
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        settings: Settings,
+        route: str,
+        memory: Memory | None = None,
     ) -> None:
+        self.holding = Holding(memory or Memory(), settings.max_memory_bytes)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.reply_headers: list[tuple[bytes, bytes]] = []
         given = self.headers.get(b"x-request-id")
@@ -46,6 +59,7 @@ class Exchange:
         self.report = Report(request_id, scope["method"], route, monotonic())
         self.model_in_path: str | None = None
         self.body_bytes = 0
+        self.tab: Tab | None = None  # for a key with a limit on tokens
         self.wire: Wire | None = None
         self.span: RequestSpan | None = None
         self.trace: Trace | None = None  # set when the request is to be explained
@@ -56,7 +70,7 @@ class Exchange:
         self._task = asyncio.current_task()
         self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._last_sent = self.report.started
-        self._ending = False
+        self._ending = self._mid_event = False
 
     def header_list(self, name: bytes) -> list[bytes]:
         """The lower-case items of a header that may be repeated or comma-separated."""
@@ -72,9 +86,13 @@ class Exchange:
     async def body(self) -> bytes:
         limit = self._settings.max_body_bytes
         size = int(self.headers.get(b"content-length", 0))
+        if size <= limit:
+            self.holding.check(2 * size)  # it will be there as bytes, and once it has been read
+        self.holding.add(_REQUEST_BYTES + _header_bytes(self._scope))
         loop = asyncio.get_running_loop()
         timer = loop.call_later(self._settings.upload_timeout, self._upload_stalled)
-        parts, received = [], 0
+        parts: list[bytes] = []
+        received = 0
         try:
             while max(size, received) <= limit:
                 message = await self._receive()
@@ -82,10 +100,12 @@ class Exchange:
                     raise ClientLeft
                 parts.append(message.get("body", b""))
                 received += len(parts[-1])
+                self.holding.add(len(parts[-1]))
                 if not message.get("more_body") and received <= limit:
                     return b"".join(parts)
         finally:
             timer.cancel()
+            parts.clear()  # an error's traceback would keep them
             self.body_bytes = received
         raise GatewayError(
             "request_too_large", f"The request body is over the limit of {limit} bytes."
@@ -103,12 +123,16 @@ class Exchange:
         def start() -> None:
             self._watcher = asyncio.create_task(self._watch(heartbeats))
 
+        if self._watcher is not None:
+            self._watcher.cancel()
         self._watcher = asyncio.get_running_loop().call_later(_WATCH_AFTER, start)
 
     async def _watch(self, heartbeats: bool) -> None:
         silence = self._settings.heartbeat
         while True:
             wait = self._last_sent + silence - monotonic() if heartbeats else None
+            if heartbeats and self._mid_event:  # a comment would land inside the event
+                wait = silence
             if wait is not None and wait <= 0:
                 await self.send_event((self.wire or Wire).heartbeat)
                 continue
@@ -127,26 +151,52 @@ class Exchange:
             self._watcher = None
 
     async def respond(self, status: int, body: bytes, kind: bytes = b"application/json") -> None:
+        if len(body) > _PIECE_BYTES:
+            self.holding.add(len(body))
         self.close()
         await self._start(status, [(b"content-type", kind), (b"content-length", b"%d" % len(body))])
-        await self._send({"type": "http.response.body", "body": body})
+        if len(body) > _PIECE_BYTES:
+            return await self._send_in_pieces(body, last=True)
+        return await self._send({"type": "http.response.body", "body": body})
 
     async def respond_json(self, value: object, status: int = 200) -> None:
         await self.respond(status, orjson.dumps(value))
 
     async def send_event(self, data: bytes, last: bool = False) -> None:
+        if len(data) > _PIECE_BYTES:
+            return await self._send_large_event(data, last)
         if last:
             self.close()
         if not self.streaming:
             self.streaming = True
             await self._start(200, _STREAM_HEADERS)
         self._last_sent = monotonic()
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        return await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def _send_large_event(self, data: bytes, last: bool) -> None:
+        self.holding.add(len(data))
+        await self.send_event(b"")
+        if last:
+            self.close()
+        self._mid_event = True
+        await self._send_in_pieces(data, last)
+        self._mid_event, self._last_sent = False, monotonic()
+        self.holding.remove(len(data))
+
+    async def _send_in_pieces(self, data: bytes, last: bool) -> None:
+        """The server would take all of it at once, and hold it outside the memory budget."""
+        for start in range(0, len(data), _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            more = not last or start + _PIECE_BYTES < len(data)
+            await self._send({"type": "http.response.body", "body": piece, "more_body": more})
+            if more:
+                await asyncio.sleep(0)
 
     async def fail(self, error: GatewayError, body: object) -> None:
         if self.streaming:
-            event = self.wire and self.wire.broken(error)
-            return await self.send_event(event or b"data: %s\n\n" % orjson.dumps(body), last=True)
+            event = (self.wire and self.wire.broken(error)) or b"data: %s\n\n" % orjson.dumps(body)
+            self.close()
+            return await self._send_in_pieces(b"\n\n" * self._mid_event + event, last=True)
         if error.status == 401:
             self.reply_headers.append((b"www-authenticate", b"Bearer"))
         if error.retry_after is not None:
@@ -170,6 +220,10 @@ class Exchange:
         if report.adjusted:
             headers.append((b"x-gateway-adjusted", ", ".join(report.adjusted).encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+def _header_bytes(scope: Scope) -> int:
+    return sum([len(name) + len(value) for name, value in scope["headers"]])
 
 
 def new_id() -> str:

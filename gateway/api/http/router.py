@@ -34,14 +34,18 @@ class Router:
         path = _own_path(scope)
         route, model = self._match(path)
         settings = self._service.settings
-        exchange = Exchange(scope, receive, send, settings, route.path if route else "other")
+        label = route.path if route else "other"
+        exchange = Exchange(scope, receive, send, settings, label, self._state.memory)
         exchange.model_in_path = model
         logged = not (route and route.probe)
         if logged:
             self._open(exchange)
         try:
             route, key = self._accept(route, path, exchange)
-            await route.handler(self._service, exchange, key)
+            if key and route.method == "POST":
+                await self._within_limits(route, exchange, key)
+            else:
+                await route.handler(self._service, exchange, key)
         except asyncio.CancelledError as cancelled:
             task = asyncio.current_task()
             if exchange.interruption is None or task is None or task.uncancel():  # by the server
@@ -53,10 +57,22 @@ class Router:
             await self._fail(error, route, exchange)
         finally:
             exchange.close()
+            exchange.holding.release()
             seconds = monotonic() - exchange.report.started
             self._state.metrics.count_request(exchange.report, seconds)
             if logged:
                 self._close(exchange, seconds)
+
+    async def _within_limits(self, route: Route, exchange: Exchange, key: Key) -> None:
+        """All of a key's limits are checked before its body is received."""
+        service, limiter = self._service, self._state.limiter
+        exchange.tab = await limiter.count_request(key, exchange.reply_headers)
+        if key.max_in_flight is None:
+            return await route.handler(service, exchange, key)
+        since = monotonic()
+        async with limiter.in_flight(key.name, key.max_in_flight, service.settings):
+            exchange.report.queued = monotonic() - since
+            return await route.handler(service, exchange, key)
 
     def _open(self, exchange: Exchange) -> None:
         state = self._state
@@ -101,11 +117,14 @@ class Router:
             exchange.reply_headers.append((b"allow", route.method.encode()))
             raise GatewayError("method_not_allowed", f"Use {route.method} for {route.path}.")
         if route.probe:
+            current_lane.set(self._state.workshop.lane(None))
             return route, None
         if self._state.closed:
             raise shutting_down()
         key = self._service.keyring.identify(exchange.headers)
-        exchange.report.caller = key.name if key else None
+        if key:
+            exchange.report.caller = key.name
+            exchange.holding.belongs_to(key.name)
         current_lane.set(self._state.workshop.lane(key.name if key else ""))
         return route, key
 

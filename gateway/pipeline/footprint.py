@@ -1,0 +1,78 @@
+"""How many bytes the parts of a request take in memory, and whether its reply could ever fit.
+
+The figures are for CPython's objects. The abuse benchmark holds them against the real process.
+"""
+
+import sys
+
+from gateway.core.errors import invalid
+from gateway.core.generator import Extent
+from gateway.core.request import Chat, RawPrompt, Request
+from gateway.pipeline.job import Plan
+from gateway.resources.memory import mebibytes
+
+_CALL = 16 * 1024  # a connection, the cleaner and the frames of the stages
+_TOKEN = 32  # its text and id in the transcript, and in the answer
+_SCORED_TOKEN = 200  # an object of its own
+_TOKEN_ID = 40  # in a list
+_CHARACTERS_PER_ID = 8
+
+
+def of_prompts(plan: Plan) -> int:
+    """Raw prompts are part of the body, and were counted with it."""
+    if not isinstance(plan.job.request.input, Chat):
+        return 0
+    return sum(map(sys.getsizeof, plan.generation.prompts))
+
+
+def of_encoded_prompts(plan: Plan) -> int:
+    request = plan.job.request
+    extents = map(plan.generation.extent, range(0, request.choices, request.n))
+    return _TOKEN_ID * sum([extent.ids for extent in extents])
+
+
+def of_call(extent: Extent) -> int:
+    """Each call has its own copy of the prompt, as JSON."""
+    return _CALL + 2 * (_CHARACTERS_PER_ID * extent.ids or extent.characters)
+
+
+def of_token(request: Request) -> int:
+    return _TOKEN if request.logprobs is None else _SCORED_TOKEN * (1 + request.logprobs)
+
+
+def of_prompt_in_reply(request: Request, extent: Extent) -> int:
+    return 0 if request.prefill == "no" else extent.prompt_tokens * of_token(request)
+
+
+def of_cache_entry(size: int, request: Request) -> int:
+    """As it was stored, and as objects."""
+    return size * (2 if request.logprobs is None else 4)
+
+
+def refuse_long_echoes(plan: Plan) -> None:
+    """Every choice repeats its prompt. The copies may add up to one more request body."""
+    request, most = plan.job.request, plan.job.settings.max_body_bytes
+    copies = (request.n - 1) * sum(map(_characters, plan.generation.prompts))
+    if copies > most:
+        raise invalid(
+            "echo",
+            f"echo with n of {request.n} would repeat {mebibytes(copies)} of prompts, and "
+            f"{mebibytes(most)} are allowed. Lower n, or leave out echo.",
+        )
+
+
+def refuse_too_many_scores(plan: Plan) -> None:
+    """Unlike the length of an answer, that of the scored prompts is known in advance."""
+    request, room = plan.job.request, plan.job.holding.room
+    extents = map(plan.generation.extent, range(request.choices))
+    size = sum([of_prompt_in_reply(request, extent) for extent in extents])
+    if 2 * size > room:  # as objects, and again as the reply's bytes
+        raise invalid(
+            "echo" if request.echo else "decoder_input_details",
+            f"Scoring these prompts would take {mebibytes(2 * size)} of memory, and "
+            f"{mebibytes(room)} are allowed. Send fewer at once, or lower n or logprobs.",
+        )
+
+
+def _characters(prompt: RawPrompt) -> int:
+    return len(prompt) * (1 if isinstance(prompt, str) else _CHARACTERS_PER_ID)

@@ -1,0 +1,37 @@
+"""Spreads one key's burst of requests over turns of the event loop."""
+
+import asyncio
+from collections import deque
+
+# Starting a request costs about as much as reading this many bytes of its body.
+_REQUEST_WEIGHT = 4 * 1024
+_WEIGHT_PER_TURN = 64 * 1024
+
+
+class Turnstile:
+    """A turn runs all that is ready. So a thousand new requests would delay every other's token."""
+
+    def __init__(self) -> None:
+        self._weight = 0  # of those that have passed in this turn
+        self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
+
+    async def enter(self, body_bytes: int) -> None:
+        loop, weight = asyncio.get_running_loop(), _REQUEST_WEIGHT + body_bytes
+        if not self._weight:
+            loop.call_soon(self._next_turn)
+        if self._weight < _WEIGHT_PER_TURN:
+            self._weight += weight
+        else:
+            turn = loop.create_future()
+            self._waiting.append((turn, weight))
+            await turn
+
+    def _next_turn(self) -> None:
+        self._weight = 0
+        while self._waiting and self._weight < _WEIGHT_PER_TURN:
+            turn, weight = self._waiting.popleft()
+            if not turn.cancelled():
+                turn.set_result(None)
+                self._weight += weight
+        if self._weight:
+            asyncio.get_running_loop().call_soon(self._next_turn)
