@@ -3,12 +3,15 @@
 import asyncio
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import sys
 import threading
+from functools import partial
 from time import monotonic
 from types import FrameType
+from typing import cast
 
 import uvicorn
 import uvloop
@@ -17,6 +20,7 @@ from gateway.app import Gateway
 from gateway.config.settings import Settings
 from gateway.core.garbage import collect_rarely
 from gateway.protocol import Protocol
+from gateway.resources.crowd import Crowd
 from gateway.server.listening import BACKLOG, Listener
 from gateway.telemetry.logs import configure_logging
 
@@ -27,10 +31,11 @@ _LAST_CALL_SECONDS = 0.5
 
 class _Server(uvicorn.Server):
     def __init__(self, app: Gateway) -> None:
+        crowd = Crowd(open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=Protocol,
+            http=cast(type[Protocol], partial(Protocol, crowd)),
             ws="none",
             lifespan="off",
             log_config=None,
