@@ -40,22 +40,19 @@ def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
     if chat.variables or chat.is_long:
         _refuse_if_costly(chat)
     protect = profile.guard.protect
-    messages, used_tools = [], False
+    messages = []
     for message in template_messages(chat.messages):
         safe = protect(message)
         if message["role"] == "assistant":
             safe["content"] = profile.assistant_guard.protect(message["content"])
         messages.append(safe)
-        used_tools = used_tools or message["role"] == "tool" or "tool_calls" in message
     given = TemplateInput(
         messages,
         chat.variables and protect(chat.variables),
         chat.add_generation_prompt,
         chat.continue_final_message,
     )
-    if tools or used_tools:
-        return profile.tooling.render(given, protect(tools.offered) if tools else ())
-    return profile.template.render(given)
+    return profile.tooling.render(given, protect(tools.offered) if tools else ())
 
 
 def _refuse_if_costly(chat: Chat) -> None:

@@ -19,6 +19,7 @@ WRITES_BOS = "{{ bos_token }}" + CHATML
 STRICT = (
     "{% if messages[0]['role'] == 'assistant' %}"
     "{{ raise_exception('Conversations must start with a user turn') }}{% endif %}"
+    "{% if greeting == 'Boo' %}{{ raise_exception('That is no greeting') }}{% endif %}"
     "{{ greeting | default('') }}"
     + CHATML.replace("message['content']", "message['content'] | trim")
 )
@@ -128,9 +129,16 @@ def test_an_image_is_a_400(served):
 
 
 def test_a_templates_refusal_is_a_400_with_its_reason(fleet, engine):
-    answer = fleet[engine + "+strict"].chat(messages=[turn("assistant", "a"), user("b")])
+    answer = fleet[engine + "+strict"].chat(chat_template_kwargs={"greeting": "Boo"})
     assert answer.failure == (400, "invalid_request")
-    assert "must start with a user turn" in answer.error["message"]
+    assert "That is no greeting" in answer.error["message"]
+
+
+def test_an_order_of_roles_that_the_template_refuses_is_fitted(fleet, engine):
+    served = fleet[engine + "+strict"]
+    assert served.chat(messages=[turn("assistant", "a"), user("b")]).status == 200
+    expected = chatml(("user", "Continue."), ("assistant", "a"), ("user", "b"))
+    assert served.backend.call.prompt == expected
 
 
 def test_template_variables(fleet, engine):

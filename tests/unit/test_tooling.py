@@ -104,8 +104,24 @@ def test_a_template_of_no_known_family_is_not_given_the_tools():
 
 def test_a_template_that_takes_any_history_gets_it_unchanged():
     turn = calling("f", "g", content="So", thinking="hm")
-    history = [turn, result("g", "2"), result("f", "1"), HISTORY[0]]
-    assert shown(turns(), history) == ["a:Sohm@f@g", "t:2", "t:1", "u:Add"]
+    history = [turn, result("f", "1"), result("g", "2"), HISTORY[0]]
+    assert shown(turns(), history) == ["a:Sohm@f@g", "t:1", "t:2", "u:Add"]
+
+
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [
+        ([result("g", "2"), result("f", "1")], ["t:1", "t:2"]),
+        ([result("g", "2")], ["t:(no result)", "t:2"]),
+        ([result("f", "1")], ["t:1"]),
+        ([result("lost", "3"), result("f", "1")], ["t:1", "t:(no result)", "t:3"]),
+        ([result("own", "1"), result("ids", "2")], ["t:1", "t:2"]),
+        ([result("g", "2"), HISTORY[0], result("f", "1")], ["t:1", "t:2", "u:Add"]),
+        ([calling("f"), result("f", "1")], ["a:@f", "t:1"]),
+    ],
+)
+def test_each_result_stands_in_its_calls_place(after, expected):
+    assert shown(turns(), [calling("f", "g"), *after]) == ["a:@f@g", *expected]
 
 
 @pytest.mark.parametrize(
@@ -120,15 +136,15 @@ def test_a_template_that_takes_one_call_a_turn_gets_each_with_its_result(habit):
     assert shown(single, without_ids) == expected
 
 
-def test_text_gives_way_to_the_calls_beside_it():
+def test_text_that_would_hide_its_calls_gets_a_turn_of_its_own():
     either = turns(calls="(m.tool_calls if m.content is none else [])")
-    assert shown(either, [calling("f", content="So")]) == ["a:@f"]
+    assert shown(either, [calling("f", content="So")]) == ["a:So", "a:@f"]
 
 
-def test_text_gives_way_to_a_thought_only_where_both_are_refused():
+def test_text_joins_a_thought_only_where_both_are_refused():
     either = turns(refuses="m.content and m.thinking")
     history = [calling("f", content="So", thinking="hm"), calling("g", content="So")]
-    assert shown(either, history) == ["a:hm@f", "a:So@g"]
+    assert shown(either, history) == ["a:hm\n\nSo@f", "a:So@g"]
 
 
 def test_a_template_that_wants_results_answered_before_the_user_speaks():
@@ -164,7 +180,7 @@ SPELLS_OUT = (
     [
         (None, ""),
         ({"type": "object"}, ""),
-        ({"properties": {"a": {"type": "string", "minLength": 1}}}, "|a:string "),
+        ({"properties": {"a": {"type": "string", "minLength": 1}}}, '|a:string {"minLength": 1}'),
         (
             {"properties": {"a": {"type": ["string", "null"], "description": "A"}, "b": True}},
             '|a:any A {"type": ["string", "null"]}|b:any ',

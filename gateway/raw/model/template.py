@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import jinja2
 from msgspec import Struct, field
@@ -15,6 +16,8 @@ _OPEN_END = "\ufdd1open\ufdd1"
 # Many templates have a local variable called `thinking`. Those that take it from the caller test
 # whether it is defined.
 _TAKES_THINKING = re.compile(r"(?<![\w.])thinking is (not )?defined")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_NO_THINKING = "no_think"  # Hunyuan's word for "none"
 
 
 class TemplateInput(Struct, frozen=True):
@@ -22,6 +25,20 @@ class TemplateInput(Struct, frozen=True):
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+
+def with_open_end(messages: list[Json]) -> list[Json]:
+    """Marks the end of the last message, for `cut_at_open_end`."""
+    return [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{_OPEN_END} "}]
+
+
+def cut_at_open_end(prompt: str) -> str:
+    prompt, found, rest = prompt.rpartition(_OPEN_END)
+    if not found:
+        message = "The model's chat template leaves the last message out."
+        raise invalid("continue_final_message", message)
+    # If the template trimmed the space after the mark, it would have trimmed the message too.
+    return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
 class ChatTemplate:
@@ -48,18 +65,9 @@ class ChatTemplate:
         messages = chat.messages
         if not self._knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if not chat.continue_final_message:
-            return self._render(messages, chat, tools)
-        last = messages[-1] | {"content": f"{messages[-1]['content']}{_OPEN_END} "}
-        prompt, found, rest = self._render([*messages[:-1], last], chat, tools).rpartition(
-            _OPEN_END
-        )
-        if not found:
-            raise invalid(
-                "continue_final_message", "The model's chat template leaves the last message out."
-            )
-        # If the template trimmed the space after the mark, it would have trimmed the message too.
-        return prompt if rest.startswith(" ") else prompt.rstrip()
+        if chat.continue_final_message:
+            return cut_at_open_end(self._render(with_open_end(messages), chat, tools))
+        return self._render(messages, chat, tools)
 
     def _render(self, messages: list[Json], chat: TemplateInput, tools: Sequence[Json]) -> str:
         if self._wants_parts:
@@ -85,15 +93,38 @@ class ChatTemplate:
 
     def effort(self, level: str) -> Json:
         """The variables through which this template takes a `reasoning_effort`."""
-        variables = {"reasoning_effort": level, "enable_thinking": level != "none"}
+        thinks = level not in ("none", _NO_THINKING)
+        variables = {"reasoning_effort": level, "enable_thinking": thinks}
         if _TAKES_THINKING.search(self.source):
-            return variables | {"thinking": level != "none"}
-        return variables if any(name in self.source for name in variables) else {}
+            variables["thinking"] = thinks
+        if "thinking_effort is" in self.source:  # Kimi K3's name for it
+            variables["thinking_effort"] = level
+        taken = "thinking" in variables or any(name in self.source for name in variables)
+        return variables if taken else {}
+
+    def nearest_effort(self, level: str) -> str:
+        """The level itself, unless the template refuses it and takes another."""
+        if level not in _EFFORTS or level in self._efforts:
+            return level
+        if level == "none" and _NO_THINKING in self._efforts:
+            return _NO_THINKING
+        # Of two as near, the higher. Only "none" may switch thinking off.
+        levels = [one for one in reversed(_EFFORTS[1:]) if one in self._efforts]
+        wanted = _EFFORTS.index(level)
+        return min(levels, key=lambda one: abs(_EFFORTS.index(one) - wanted), default=level)
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        question = [{"role": "user", "content": "x"}]
+        levels = (_NO_THINKING, *_EFFORTS)
+        return [one for one in levels if self.attempt(TemplateInput(question, self.effort(one)))]
 
     def attempt(self, chat: TemplateInput, tools: Sequence[Json] = ()) -> str:
         """For probing: empty if the template refuses."""
         try:
             return self.render(chat, tools)
+        except TooCostly:
+            raise
         except GatewayError:
             return ""
 
