@@ -18,8 +18,10 @@ from gateway.api.openai.common import error_body
 from gateway.api.routes import routes_for
 from gateway.api.service import Service, State
 from gateway.cache.stores import MemoryStore, RedisStore
-from gateway.catalog import Catalog
+from gateway.catalog import Catalog, stranded
+from gateway.config.changes import with_keys_of
 from gateway.config.settings import Settings
+from gateway.core.errors import SetupError
 from gateway.core.generator import Generator
 from gateway.pipeline.job import ServedModel
 from gateway.raw.generator import RawGenerator
@@ -34,6 +36,13 @@ _EXPOSED_HEADERS = [
         for b in ("requests", "tokens")
     ),
 ]
+
+
+_LEAST_PATIENCE = 5  # seconds for a new model to be found, which takes more than one check
+
+
+class NotAnswering(SetupError):
+    """The settings would move traffic to backends that do not answer, or not yet."""
 
 
 class Gateway:
@@ -56,6 +65,7 @@ class Gateway:
         store = RedisStore(self._redis) if self._redis else MemoryStore(settings.cache_memory_bytes)
         pipeline = assembly.request_stages(store, metrics)
         self.state = State(pipeline, Limiter(self._redis), metrics, tracer, store)
+        self.state.redis = self._redis
         send = assembly.call_stages(tracer)
         self._make_generator = partial(RawGenerator, send=send, metrics=metrics)
         self._tasks: asyncio.TaskGroup | None = None
@@ -83,38 +93,56 @@ class Gateway:
                 expose_headers=_EXPOSED_HEADERS,
             )
 
-    async def apply(self, settings: Settings) -> None:
+    async def apply(
+        self, settings: Settings, hurry: asyncio.Event | None = None, force: bool = False
+    ) -> None:
         """Swaps the settings while it runs. Wrong ones raise `SetupError`, and change nothing.
 
         Running requests finish as they began. Connections, breakers, queues, counters and the
         cache stay, and so do the store, tracing and all that belongs to the listening socket.
+
+        The keys change at once, and the models once their new backends have answered, or `hurry`
+        is set. If a name that works would then stop working, only the keys change, and this
+        raises `NotAnswering`, unless it is forced.
         """
-        await asyncio.shield(self._apply_in_turn(settings))  # half a swap would leave no watcher
+        # Half a swap would leave no watcher.
+        await asyncio.shield(self._apply_in_turn(settings, hurry, force))
 
-    async def _apply_in_turn(self, settings: Settings) -> None:
+    async def _apply_in_turn(
+        self, settings: Settings, hurry: asyncio.Event | None, force: bool
+    ) -> None:
         async with self._swapping:
-            await self._swap(settings)
+            old = self.service.catalog
+            new = await asyncio.to_thread(Catalog, settings, self._make_generator, old)
+            self._serve(with_keys_of(settings, self.settings), old)
+            started = await self._watch_only(new)
+            await self._contact(started, max(settings.health_timeout, _LEAST_PATIENCE), hurry)
+            if not force and (problem := stranded(old, new)):
+                await self._watch_only(old)
+                self._retire(new, old)
+                raise NotAnswering(problem)
+            for model in new.models:
+                model.queue.resize(model.options.max_in_flight)
+            self._serve(settings, new)
+            self._retire(old, new)
 
-    async def _swap(self, settings: Settings) -> None:
-        old = self.service.catalog
-        new = await asyncio.to_thread(Catalog, settings, self._make_generator, old)
-        for model in new.models:
-            if before := old.namesake(model.options):
-                await self._hand_over(before, model)
+    async def _watch_only(self, catalog: Catalog) -> list[Generator]:
+        """Gives the generators that were not watched before."""
+        wanted = {model.generator for model in catalog.models}
+        for generator in self._watchers.keys() - wanted:
+            await self._stop_watching(generator)
+        started = list(wanted - self._watchers.keys())
+        for model in catalog.models:
             self._watch(model)
-        await self.first_contact(new)
-        self._serve(settings, new)
-        for model in old.models:
-            successor = new.namesake(model.options)
-            if successor is None:
-                await self._stop_watching(model.generator)
-                self.state.metrics.withdraw_replicas(model.name)
-            model.generator.close(successor.generator if successor else None)
+        return started
 
-    async def _hand_over(self, before: ServedModel, after: ServedModel) -> None:
-        after.queue.resize(after.options.max_in_flight)
-        if after.generator is not before.generator:
-            await self._stop_watching(before.generator)
+    def _retire(self, gone: Catalog, staying: Catalog) -> None:
+        names = {model.name for model in staying.models}
+        for model in gone.models:
+            if model.name not in names:
+                self.state.metrics.withdraw_replicas(model.name)
+            successor = staying.namesake(model.options)
+            model.generator.close(successor.generator if successor else None)
 
     def _watch(self, model: ServedModel) -> None:
         assert self._tasks is not None, "the gateway is not running"
@@ -151,12 +179,19 @@ class Gateway:
                 if self.state.tracer:
                     self.state.tracer.flush()
 
-    async def first_contact(self, catalog: Catalog | None = None) -> None:
+    async def first_contact(self) -> None:
         """Waits until each model has been found, or has failed its first health check."""
-        generators = [model.generator for model in (catalog or self.service.catalog).models]
-        give_up = monotonic() + self.settings.health_timeout
+        generators = [model.generator for model in self.service.catalog.models]
+        await self._contact(generators, self.settings.health_timeout, None)
+
+    async def _contact(
+        self, generators: list[Generator], seconds: float, hurry: asyncio.Event | None
+    ) -> None:
+        give_up = monotonic() + seconds
         await asyncio.sleep(0)  # their watchers start
-        while monotonic() < give_up and any(one.is_connecting for one in generators):
+        while any(one.is_connecting for one in generators):
+            if monotonic() >= give_up or (hurry and hurry.is_set()):
+                return
             await asyncio.sleep(0.01)
 
     async def drain(self, hurry: asyncio.Event) -> None:

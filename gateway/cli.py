@@ -1,6 +1,7 @@
 """The `gateway` command."""
 
 import asyncio
+import json
 import os
 import sys
 from typing import Any, Literal, get_args, get_origin
@@ -9,14 +10,26 @@ import click
 
 from gateway import server
 from gateway.app import Gateway
+from gateway.config.files import Files
 from gateway.config.settings import Settings
-from gateway.config.sources import FILE_ONLY, LISTS, flag_name, load_settings, variable_name
+from gateway.config.sources import (
+    ADMIN_KEY,
+    FILE_ONLY,
+    LISTS,
+    flag_name,
+    load_settings,
+    load_some,
+    variable_name,
+)
 from gateway.core.errors import SetupError
 from gateway.core.version import __version__
 from gateway.diagnosis import doctor as doctoring
 from gateway.diagnosis import explain as explaining
+from gateway.diagnosis import status as reporting
 from gateway.diagnosis.session import WIRES
 from gateway.local import DEFAULT_MODEL, require_extra, with_local_engine
+from gateway.server.source import Source
+from gateway.server.tls import read_identity
 from gateway.telemetry.logs import configure_logging
 
 # These come first in the help. The rest are for tuning.
@@ -25,6 +38,8 @@ _MAIN_FLAGS = (
     *("api_keys", "host", "port", "workers"),
 )
 _PLACEHOLDERS = {"backends": "URL", "redis": "URL", "local": "[REPO_OR_GGUF]", "api_keys": "KEY"}
+
+_CONFIG = click.Option(["--config"], metavar="FILE", help="YAML settings file.")
 
 
 class _Commands(click.Group):
@@ -63,27 +78,30 @@ def _option(name: str) -> click.Option:
 
 def _with_settings(command: click.Command) -> click.Command:
     rest = [name for name in Settings.model_fields if name not in (*_MAIN_FLAGS, *FILE_ONLY)]
-    command.params.append(click.Option(["--config"], metavar="FILE", help="YAML settings file."))
+    command.params.append(_CONFIG)
     command.params += [_option(name) for name in (*_MAIN_FLAGS, *rest)]
     command.epilog = "Each flag has a variable: --api-key is GATEWAY_API_KEY."
     return command
 
 
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value not in (None, ())}
+
+
 def _settings(config: str | None, **flags: Any) -> Settings:
-    given = {name: value for name, value in flags.items() if value not in (None, ())}
-    settings = load_settings(given, config, os.environ)
+    settings = load_settings(_given(flags), config, os.environ)
     configure_logging(settings.log_format)
     return settings
 
 
 @_with_settings
 @main.command()
-def serve(**flags: Any) -> None:
-    """Serve OpenAI's API over --backend URL, --local or --config FILE."""
-    settings = _settings(**flags)
-    # The port comes first: a taken one should not cost a download to find out.
-    with server.listen(settings) as listener, with_local_engine(settings) as settings:
-        server.serve(settings, listener)
+def serve(config: str | None, **flags: Any) -> None:
+    """Serve OpenAI's API over --backend URL, --local or --config FILE.
+
+    SIGHUP, or a change to the file, reloads the settings.
+    """
+    server.serve(Source(_given(flags), config, dict(os.environ)))
 
 
 @_with_settings
@@ -96,12 +114,16 @@ def check(file: str | None, config: str | None, **flags: Any) -> None:
     settings = _settings(file or config, **flags)
     if settings.local:
         require_extra()
+    read_identity(settings, Files())
     app = Gateway(settings)
     click.echo("The settings are valid.")
     for model in settings.served_models():
         backends = ", ".join(model.backends) or f"local {settings.local}"
         name = model.name or "named by its backend"
         click.echo(f"Model: {name} ({backends}), cache {model.cache}")
+    for split in app.service.catalog.splits:
+        sides = ", ".join(f"{side.name} {weight:g}" for side, weight in split.weights.items())
+        click.echo(f"Split: {split.name} ({sides})")
     click.echo(f"Store: {app.store_address}")
     click.echo(f"Keys:  {len(settings.keys) + len(settings.api_keys) or 'none; anyone may call'}")
 
@@ -139,3 +161,41 @@ def doctor(url: str, **flags: Any) -> None:
     environment = {name: os.environ[name] for name in variables if name in os.environ}
     settings = load_settings(given | doctoring.PATIENCE | {"backends": url}, None, environment)
     sys.exit(0 if asyncio.run(doctoring.examine(settings, click.echo)) else 1)
+
+
+@main.command(params=[_CONFIG])
+@click.argument("url", required=False)
+@click.option("--api-key", metavar="KEY", envvar=ADMIN_KEY, help=f"An admin key, or {ADMIN_KEY}.")
+@click.option("--ca", metavar="FILE", help="The authority that signs the gateway's certificate.")
+@click.option("--json", "as_json", is_flag=True, help="Print the status as JSON.")
+def status(
+    url: str | None, config: str | None, api_key: str | None, ca: str | None, as_json: bool
+) -> None:
+    """Show a running gateway's replicas, queues, Redis and last reload.
+
+    Without a URL or a key, they are taken from the settings.
+    """
+    url = url or reporting.own_url(load_some(("host", "port", "tls_cert"), {}, config, os.environ))
+    api_key = api_key or reporting.admin_key(load_some(["keys"], {}, config, os.environ))
+    found = reporting.fetch(url, api_key, ca)
+    click.echo(json.dumps(found, indent=2) if as_json else reporting.as_text(found))
+
+
+@main.group()
+def cache() -> None:
+    """Manage the cached answers."""
+
+
+@cache.command(params=[_CONFIG, _option("redis")])
+def flush(config: str | None, **flags: Any) -> None:
+    """Delete every cached answer from Redis, and nothing else."""
+    from gateway.cache.flush import flush_answers  # the Redis client is slow to load
+
+    url = load_some(["redis"], _given(flags), config, os.environ).redis
+    if url is None:
+        raise SetupError(
+            "no Redis is set, so nothing was deleted; give --redis URL or --config FILE. A gateway "
+            "without Redis keeps answers in its own memory: change its cache_version instead"
+        )
+    count = asyncio.run(flush_answers(url))
+    click.echo(f"Deleted {count} cached answer{'s' * (count != 1)}.")

@@ -19,12 +19,14 @@ _VERBATIM = frozenset(
 )
 _NESTED = frozenset({dict, list})
 
+ANSWERS = f"gateway:{FORMAT_VERSION}:"  # and a SHA-256 in hex. Nothing else starts so
+
 
 def cache_key(request: Request, prompts: Sequence[RawPrompt], model: str, caller: str) -> str:
     """`model` is the profile's fingerprint, and `caller` the identity of the caller's key."""
     payload = {name: value for name, value in request.payload.items() if name not in _DELIVERY}
     whole = orjson.dumps([request.route, model, caller, prompts, _canonical(payload)])
-    return f"gateway:{FORMAT_VERSION}:{hashlib.sha256(whole).hexdigest()}"
+    return f"{ANSWERS}{hashlib.sha256(whole).hexdigest()}"
 
 
 def _canonical(value: Any) -> Any:

@@ -26,11 +26,16 @@ def listen(settings: Settings, reuse_port: bool = False) -> socket.socket:
         raise SetupError(
             f"cannot listen on {settings.host}:{settings.port} ({error}); set --host or --port"
         ) from None
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that stops reading
+    set_patience(listener, settings)
+    return listener
+
+
+def set_patience(listener: socket.socket, settings: Settings) -> None:
+    """Linux then drops a client that stops reading."""
+    if hasattr(socket, "TCP_USER_TIMEOUT") and listener.fileno() >= 0:
         patience = max(model.total_timeout for model in settings.served_models())
         milliseconds = int(min(patience, 86400) * 1000)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-    return listener
 
 
 def reserve(listener: socket.socket) -> socket.socket:

@@ -1,6 +1,7 @@
 """A process that serves requests: uvicorn around a `Gateway`."""
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import resource
@@ -8,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Coroutine
 from functools import partial
 from time import monotonic
 from types import FrameType
@@ -16,21 +18,30 @@ from typing import cast
 import uvicorn
 import uvloop
 
+from gateway.api.status import own_status
 from gateway.app import Gateway
-from gateway.config.settings import Settings
+from gateway.core.errors import SetupError
 from gateway.core.garbage import collect_rarely
+from gateway.core.request import Json
 from gateway.protocol import Protocol
 from gateway.resources.crowd import Crowd
-from gateway.server.listening import BACKLOG, Listener
+from gateway.server.channel import Channel
+from gateway.server.listening import BACKLOG, Listener, set_patience
+from gateway.server.reloading import Reloader
+from gateway.server.source import Version
+from gateway.server.tls import Certificate
 from gateway.telemetry.logs import configure_logging
+
+log = logging.getLogger("gateway")
 
 # Longer than load balancers keep an idle connection, so that it is never closed under them.
 _KEEP_ALIVE_SECONDS = 75
 _LAST_CALL_SECONDS = 0.5
+_SUPERVISOR_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: Gateway) -> None:
+    def __init__(self, app: Gateway, certificate: Certificate | None) -> None:
         crowd = Crowd(open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         config = uvicorn.Config(
             app,
@@ -46,6 +57,8 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=1,
         )
+        config.load()
+        config.ssl = certificate.context if certificate else None
         super().__init__(config)
         self._app = app
         self._hurry = asyncio.Event()
@@ -82,29 +95,103 @@ class _Server(uvicorn.Server):
         return [transport for transport in transports if transport.get_write_buffer_size()]
 
 
-def run(app: Gateway, listener: Listener) -> None:
-    async def main() -> None:
+class Worker:
+    """One process's gateway, and what a reload may do to it."""
+
+    def __init__(self, version: Version, url: str | None) -> None:
+        self.app = Gateway(version.settings, url)
+        self._certificate = Certificate(version.tls_identity) if version.tls_identity else None
+        self._socket: socket.socket | None = None
+        self._hurry = asyncio.Event()
+
+    async def serve(self, listener: Listener, beside: Coroutine[None, None, None]) -> None:
+        """Until a signal ends it. `beside` is what brings the reloads."""
         # Every async generator is closed by its reader, so the loop need not keep track of them.
         sys.set_asyncgen_hooks(firstiter=None)
-        async with app.running():
+        app = self.app
+        async with app.running(), asyncio.TaskGroup() as tasks:
+            reloads = tasks.create_task(beside)
             # Another worker may already have said that the gateway is ready. So this one finds
             # its models before it takes connections, or it would answer them with a 503.
             if app.settings.workers > 1:
                 await app.first_contact()
-            await _Server(app).serve([listener()])
+            self._socket = listener()
+            set_patience(self._socket, app.settings)
+            await _Server(app, self._certificate).serve([self._socket])
+            reloads.cancel()
 
+    async def attempt(self, version: Version, force: bool = False) -> None:
+        try:
+            await self.app.apply(version.settings, self._hurry, force)
+        except SetupError:
+            raise
+        except Exception as error:  # no file may end the gateway. The text might quote a secret
+            raise SetupError(f"loading the models failed with {type(error).__name__}") from None
+
+    async def hurry(self) -> None:
+        self._hurry.set()
+        self._hurry = asyncio.Event()
+
+    async def settle(self, version: Version, outcome: Json | None, counts: bool = True) -> None:
+        try:
+            await self.attempt(version, force=True)
+        except SetupError as error:  # another worker could load what this one cannot
+            log.error("A worker cannot follow the settings, and makes way for another: %s", error)
+            return signal.raise_signal(signal.SIGTERM)
+        if self._certificate and version.tls_identity:
+            self._certificate.renew(version.tls_identity)
+        if self._socket:
+            set_patience(self._socket, version.settings)
+        if outcome and counts:
+            self.app.state.metrics.reloads[outcome["result"]].inc()
+        return self.note(outcome)
+
+    def note(self, outcome: Json | None) -> None:
+        if outcome:
+            self.app.state.last_reload = outcome
+            self.app.state.metrics.last_reload_successful.set(outcome["result"] == "applied")
+
+    async def status(self) -> Json:
+        return own_status(self.app.service)
+
+
+def run_alone(worker: Worker, reloader: Reloader, listener: socket.socket) -> None:
     collect_rarely()
-    uvloop.run(main())
+    uvloop.run(worker.serve(lambda: listener, reloader.run(worker)))
 
 
-def work(settings: Settings, listener: Listener, url: str | None) -> None:
+def work(supervisor: socket.socket, listener: Listener, url: str | None) -> None:
+    """Runs as one of several. The settings come from the supervisor, never from the files."""
     os.setpgid(0, 0)  # so that Ctrl-C reaches a worker only once, through the supervisor
-    configure_logging(settings.log_format)
+    threading.Thread(target=_follow_supervisor, daemon=True).start()
+    collect_rarely()
+    try:
+        uvloop.run(_work(supervisor, listener, url))
+    except SetupError as error:
+        log.error("A worker cannot start: %s", error)
+        sys.exit(1)
 
-    def follow_supervisor() -> None:
-        if supervisor := multiprocessing.parent_process():
-            supervisor.join()
-            os.kill(os.getpid(), signal.SIGTERM)
 
-    threading.Thread(target=follow_supervisor, daemon=True).start()
-    run(Gateway(settings, url), listener)
+async def _work(supervisor: socket.socket, listener: Listener, url: str | None) -> None:
+    channel = await Channel.over(supervisor)
+    version, outcome = await channel.receive()
+    configure_logging(version.settings.log_format)
+    worker = Worker(version, url)
+    worker.note(outcome)
+    del version
+
+    async def ask_workers() -> list[Json]:
+        call = channel.call("statuses")
+        await asyncio.wait([call], timeout=_SUPERVISOR_SECONDS)
+        call.cancel()
+        return [] if call.cancelled() else call.result()
+
+    worker.app.state.ask_workers = ask_workers
+    handlers = {name: getattr(worker, name) for name in ("attempt", "hurry", "settle", "status")}
+    await worker.serve(listener, channel.serve(handlers))
+
+
+def _follow_supervisor() -> None:
+    if supervisor := multiprocessing.parent_process():
+        supervisor.join()
+        os.kill(os.getpid(), signal.SIGTERM)
