@@ -15,7 +15,11 @@ _SECONDS = 10.0
 
 async def flush_answers(url: str) -> int:
     """How many were deleted. It goes in batches, so that Redis keeps serving meanwhile."""
-    client, deleted = connect(url, _SECONDS), 0
+    try:
+        client = connect(url, _SECONDS)
+    except (ValueError, TypeError, RedisError, RedisClusterException):  # may quote the password
+        raise SetupError("redis: the URL has a wrong port, database or option") from None
+    deleted = 0
     batch: list[Any] = []
     try:
         # A cluster's client scans every primary, and deletes slot by slot.

@@ -50,17 +50,21 @@ def test_every_answer_goes_and_all_else_stays(layout, start):
             many.set(key, "value")
         many.execute()
     assert run_command("cache", "flush", "--redis", url).stdout == "Deleted 1200 cached answers.\n"
-    assert {key.decode() for server in servers for key in server.client.keys()} == OTHERS
+    assert {key.decode() for server in servers for key in server.client.scan_iter()} == OTHERS
 
 
 async def test_the_gateways_own_entry_goes_and_its_limit_stays(layout, tmp_path):
     server, keys = layout.start(), [{"name": "team", "key": "none", "requests_per_minute": 2}]
     (tmp_path / "gateway.yaml").write_text(f"redis: {server.url}\napi_key: ${{UNSET}}\n")
     with Tgi() as backend:
-        async with running(backend=backend.url, redis=server.url, redis_timeout=9, keys=keys) as app:
+        async with running(
+            backend=backend.url, redis=server.url, redis_timeout=9, keys=keys
+        ) as app:
             await app.chat()
             await to_thread(eventually, lambda: server.client.dbsize() == 2)
-            flushed = await to_thread(run_command, "cache", "flush", "--config", tmp_path / "gateway.yaml")
+            flushed = await to_thread(
+                run_command, "cache", "flush", "--config", tmp_path / "gateway.yaml"
+            )
             assert flushed.stdout == "Deleted 1 cached answer.\n"
             assert (await app.chat()).headers["x-cache"] == "miss"
             assert (await app.chat()).status_code == 429

@@ -47,7 +47,9 @@ def test_https_is_served_and_a_renewed_certificate_is_taken_up(tmp_path, workers
 
     with Tgi() as backend:
         settings = {"backend": backend.url, "keys": [ADMIN]}
-        with run_edited(tmp_path / "gateway.yaml", *flags, settings=settings, ready=False) as edited:
+        with run_edited(
+            tmp_path / "gateway.yaml", *flags, settings=settings, ready=False
+        ) as edited:
             gateway = edited.gateway
             assert gateway.url.startswith("https://")
             gateway.http = httpx.Client(base_url=gateway.url, verify=trusting, trust_env=False)
@@ -63,7 +65,9 @@ def test_https_is_served_and_a_renewed_certificate_is_taken_up(tmp_path, workers
 
             AUTHORITY.cert_pem.write_to_path(tmp_path / "ca.pem")
             status = ("status", "--api-key", ADMIN["key"])
-            assert "applied" in run_command(*status, gateway.url, "--ca", tmp_path / "ca.pem").stdout
+            assert (
+                "applied" in run_command(*status, gateway.url, "--ca", tmp_path / "ca.pem").stdout
+            )
             assert "with --ca" in run_command(*status, gateway.url).stderr
             assert "https://?" in run_command(*status, gateway.url.replace("s:", ":")).stderr
 

@@ -82,7 +82,9 @@ def test_it_says_which_replica_is_down_and_remembers_why(served, redis, tmp_path
     gateway.wait_for(lambda: healths(served) == ["healthy"] * 2, "its return")
     own = {"port": gateway.http.base_url.port, "keys": [ADMIN]}
     (tmp_path / "gateway.yaml").write_text(json.dumps(own))
-    status = json.loads(run_command("status", "--json", "--config", tmp_path / "gateway.yaml").stdout)
+    status = json.loads(
+        run_command("status", "--json", "--config", tmp_path / "gateway.yaml").stdout
+    )
     assert "reached" in status["models"][0]["replicas"][1]["last_fault"]["message"]
 
 

@@ -55,7 +55,9 @@ def test_a_shift_moves_only_as_many_as_it_must():
 
 
 def test_the_sides_are_the_same_in_every_process_and_release():
-    assert "".join(side[1] for side in sides(OPENINGS[:24], v1=1, v2=1)) == "211211112212121212112112"
+    assert (
+        "".join(side[1] for side in sides(OPENINGS[:24], v1=1, v2=1)) == "211211112212121212112112"
+    )
 
 
 def test_the_same_opening_from_other_users_is_another_conversation():
