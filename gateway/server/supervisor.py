@@ -28,7 +28,8 @@ log = logging.getLogger("gateway")
 _FIRST_PAUSE, _LONGEST_PAUSE = 1, 30  # seconds before a worker is replaced
 _STEADY_SECONDS = 30  # a worker that lived so long did not die of starting
 _VERDICT_SECONDS = 300  # new settings may name a tokenizer that has to be downloaded
-_STRAGGLER_SECONDS = 1  # after that a worker is left to catch up by itself
+_STRAGGLER_SECONDS = 5
+_STATUS_SECONDS = 2
 
 
 def supervise(reloader: Reloader, listener: Listener, url: str) -> None:
@@ -48,6 +49,7 @@ class _Supervisor:
         self._listener = listener
         self._workers: dict[BaseProcess, Channel] = {}
         self._stopping = asyncio.Event()
+        self._hurried = asyncio.Event()
 
     async def run(self, reloader: Reloader, url: str) -> None:
         for sig in (signal.SIGTERM, signal.SIGINT):
@@ -107,11 +109,12 @@ class _Supervisor:
             if monotonic() >= give_up:
                 raise SetupError(f"no worker had loaded them after {_VERDICT_SECONDS} seconds")
             _, waiting = await asyncio.wait(waiting, timeout=1, return_when=asyncio.FIRST_COMPLETED)
-        for verdict in await _soon(calls):
+        for verdict in await _within(_STRAGGLER_SECONDS, calls, self._hurried):
             if isinstance(verdict, SetupError):
                 raise verdict
 
     async def hurry(self) -> None:
+        self._hurried.set()
         self._call_all("hurry")
 
     async def settle(self, version: Version, outcome: Json | None) -> None:
@@ -121,10 +124,11 @@ class _Supervisor:
             channel.call("settle", version, outcome, place == 0)  # the workers' counts are summed
             for place, channel in enumerate(self._workers.values())
         ]
-        await _soon(calls)
+        await _within(_STRAGGLER_SECONDS, calls, self._hurried)
+        self._hurried.clear()
 
     async def _statuses(self) -> list[Json]:
-        return await _soon(self._call_all("status"))
+        return await _within(_STATUS_SECONDS, self._call_all("status"))
 
     def _call_all(self, name: str, *arguments: object) -> list["asyncio.Future[Any]"]:
         for worker, channel in self._workers.items():
@@ -137,10 +141,15 @@ def _results(calls: Collection["asyncio.Future[Any]"]) -> list[Any]:
     return [call.result() for call in calls if call.done() and not call.cancelled()]
 
 
-async def _soon(calls: Collection["asyncio.Future[Any]"]) -> list[Any]:
-    """The results of the workers that are not stuck."""
-    if calls:
-        await asyncio.wait(calls, timeout=_STRAGGLER_SECONDS)
+async def _within(
+    seconds: float, calls: Collection["asyncio.Future[Any]"], hurry: asyncio.Event | None = None
+) -> list[Any]:
+    """The results that come in time. A worker that is late is left to catch up by itself."""
+    give_up = monotonic() + seconds
+    while waiting := [call for call in calls if not call.done()]:
+        await asyncio.wait(waiting, timeout=0.1)
+        if monotonic() >= give_up or (hurry and hurry.is_set()):
+            break
     for call in calls:
         call.cancel()
     return _results(calls)

@@ -37,7 +37,7 @@ log = logging.getLogger("gateway")
 # Longer than load balancers keep an idle connection, so that it is never closed under them.
 _KEEP_ALIVE_SECONDS = 75
 _LAST_CALL_SECONDS = 0.5
-_SUPERVISOR_SECONDS = 2
+_SUPERVISOR_SECONDS = 3
 
 
 class _Server(uvicorn.Server):

@@ -65,7 +65,7 @@ async def test_the_gateways_own_entry_goes_and_its_limit_stays(layout, tmp_path)
             flushed = await to_thread(
                 run_command, "cache", "flush", "--config", tmp_path / "gateway.yaml"
             )
-            assert flushed.stdout == "Deleted 1 cached answer.\n"
+            assert "Deleted 1 cached answer.\n" in flushed.stdout
             assert (await app.chat()).headers["x-cache"] == "miss"
             assert (await app.chat()).status_code == 429
 

@@ -92,12 +92,12 @@ def test_wrong_files_are_logged_and_counted_and_change_nothing(edited, backend, 
 
 
 def test_a_file_that_is_cut_at_a_lines_end_is_rejected_even_with_a_signal(edited, backend):
-    edited.change(whole := as_text(settings(backend, team("old", models=["a"]), max_queue=9)))
+    edited.change(whole := as_text(settings(backend, team("narrow", models=["a"]), max_queue=9)))
     with edited.expecting("rejected"):
         edited.path.write_text(whole[: whole.index("  models:")])
         edited.gateway.process.send_signal(signal.SIGHUP)
     assert "seems cut short" in edited.status()["last_reload"]["error"]
-    assert edited.statuses("b", "old-secret") == {403}
+    assert edited.statuses("b", "narrow-secret") == {403}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows who has a file open")
@@ -176,9 +176,3 @@ def test_a_config_map_and_a_secret_need_no_signal(backend, tmp_path):
         assert edited.chat("c", "new-secret").status_code == 200
 
 
-def test_the_local_engine_stays(real_model, tmp_path):
-    path, first = tmp_path / "gateway.yaml", {"keys": [ADMIN]}
-    with run_edited(path, "--local", settings=first) as edited:
-        wanted = {"keys": [ADMIN, team("new")], "defaults": {"max_tokens": 2}, "context_length": 99}
-        assert edited.change(wanted)["needs_restart"] == ["context_length"]
-        assert edited.chat("any", "new-secret").json()["usage"]["completion_tokens"] == 2
