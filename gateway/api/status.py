@@ -1,6 +1,5 @@
 """GET /status: what an operator needs to know now. It calls no backend and no Redis."""
 
-import time
 from collections.abc import Iterable
 
 from gateway.api.http.exchange import Exchange
@@ -75,23 +74,19 @@ def _model(model: ServedModel) -> Json:
 
 
 def _replica(replica: Replica, pool: Pool) -> Json:
-    dialect, fault = replica.dialect, replica.last_fault
+    dialect = replica.dialect
     return {
         "address": replica.endpoint.url,
         "engine": dialect and f"{dialect.name} {dialect.facts.version}".strip(),
         "health": _health(replica, pool),
         "load": replica.load,
-        "last_fault": fault
-        and {
-            "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(fault.time)),
-            "message": fault.message,
-        },
+        "last_fault": replica.problem and {"time": "", "message": replica.problem},
     }
 
 
 def _health(replica: Replica, pool: Pool) -> str:
     if replica.problem is not None:
-        return "down" if replica.checked or replica.last_fault else "unchecked"
+        return "down" if replica.checked else "unchecked"
     if pool.identity is not None and replica.identity != pool.identity:
         return "other_model"
     return "healthy" if replica.available else "failing"
