@@ -22,7 +22,7 @@ class Format(Struct, frozen=True):
     regex: str | None = None
     schema: Json | None = None  # `json_object` is {"type": "object"}
     param: str = "response_format"  # the request field to name in errors
-    description: str | None = None  # a `json_schema` format's, or "". With None it is never shown
+    description: str | None = None  # what a `json_schema` format says of itself, beside its schema
 
 
 class Sampling(Struct, frozen=True):

@@ -2,14 +2,18 @@
 
 import asyncio
 
-from gateway.core.errors import invalid, prompt_too_long
+from gateway.core.errors import Overflow, invalid, prompt_too_long
+from gateway.core.garbage import drop_frames
 from gateway.core.request import BackendCall, Chat, Prompt, RawPrompt
 from gateway.raw.failover import count_by_generating
 from gateway.raw.output.stops import BackendStops, for_backend
-from gateway.raw.prepared import Prepared
+from gateway.raw.prepared import Prepared, without_description
 from gateway.raw.prompt import Encoder
+from gateway.resources.threads import in_thread
 
 _WHOLE_ALTERNATIVES = 4096
+_LEAST_ROOM = 1024  # tokens for the answer; with fewer, the client had better shorten its history
+_BYTES_PER_TOKEN = 3  # a low guess, for a prompt that nothing can count
 
 
 async def first_calls(prepared: Prepared) -> list[BackendCall]:
@@ -28,7 +32,7 @@ async def first_calls(prepared: Prepared) -> list[BackendCall]:
     for source in prepared.prompts:
         if calls:
             await asyncio.sleep(0)  # a batch of prompts must not hold up other requests
-        prompt = await _prompt(prepared, encoder, source)
+        prompt = await (_described if prepared.described else _prompt)(prepared, encoder, source)
         limit = _limit(prepared, prompt)
         if limit is not None and prepared.sampling.min_tokens > limit:
             raise invalid("min_tokens", f"min_tokens: should be at most the limit of {limit}.")
@@ -75,14 +79,41 @@ async def _prompt(prepared: Prepared, encoder: Encoder, source: RawPrompt) -> Pr
     prompt = await encoder.prompt(source, rendered=isinstance(prepared.request.input, Chat))
     if prompt.ids == []:
         raise invalid("prompt", "The prompt is empty, and this model needs at least one token.")
-    unbounded = prompt.tokens is None and prepared.request.max_tokens is None
-    if unbounded and prepared.profile.dialect.can.needs_limit:
+    unbounded = prepared.request.max_tokens is None or is_ceiling(prepared)
+    if prompt.tokens is None and unbounded and prepared.profile.dialect.can.needs_limit:
         return Prompt(prompt.text, None, await count_by_generating(prepared, prompt))
     return prompt
 
 
+async def _described(prepared: Prepared, encoder: Encoder, source: RawPrompt) -> Prompt:
+    """The prompt that shows the format, unless that leaves the answer too little room."""
+    context = prepared.profile.context
+    try:
+        prompt = await _prompt(prepared, encoder, source)
+        if context is None:
+            return prompt
+        tokens = prompt.tokens or len(prompt.text.encode()) // _BYTES_PER_TOKEN
+        limit = _limit(prepared, Prompt("", None, tokens))
+        if limit == prepared.request.max_tokens or context - tokens >= min(
+            _LEAST_ROOM, context // 4
+        ):
+            return prompt
+    except Overflow as error:
+        drop_frames(error)
+    return await _prompt(prepared, encoder, await in_thread(without_description, prepared))
+
+
+def is_ceiling(prepared: Prepared) -> bool:
+    """Whether a chat's limit is above half the context, and may be more than the room left."""
+    asked, context = prepared.request.max_tokens, prepared.profile.context
+    if not (asked and context and 2 * asked > context and prepared.is_chat):
+        return False
+    most_tokens = 4 * len(prepared.prompts[0]) + 16  # a token for each byte, and the backend's own
+    return most_tokens + asked > context
+
+
 def _limit(prepared: Prepared, prompt: Prompt) -> int | None:
-    """The caller's own limit must fit the context, as at OpenAI. A default shrinks to fit."""
+    """The caller's own limit must fit the context, as at OpenAI. A default or a ceiling shrinks."""
     profile, asked = prepared.profile, prepared.request.max_tokens
     default: int | None = profile.defaults.get("max_tokens", prepared.request.default_max_tokens)
     if prompt.tokens and profile.max_input and prompt.tokens > profile.max_input:
@@ -92,6 +123,8 @@ def _limit(prepared: Prepared, prompt: Prompt) -> int | None:
     room = profile.context - prompt.tokens
     if asked is None:
         return min(room, default or room)
-    if asked > room:
-        raise prompt_too_long(prompt.tokens, profile.context, asked)
-    return asked
+    if asked <= room:
+        return asked
+    if room >= _LEAST_ROOM and profile.backends.options.clamp_max_tokens and is_ceiling(prepared):
+        return room
+    raise prompt_too_long(prompt.tokens, profile.context, asked)

@@ -8,7 +8,7 @@ from gateway.core.events import Deltas
 from gateway.core.generator import Attempt, Extent
 from gateway.core.request import BackendCall, Format, Json, RawPrompt
 from gateway.core.usage import UsageMeter
-from gateway.raw.calls import first_calls
+from gateway.raw.calls import first_calls, is_ceiling
 from gateway.raw.choice import write_choice
 from gateway.raw.prepared import Prepared
 from gateway.resources.threads import in_thread
@@ -18,7 +18,8 @@ class RawGeneration:
     def __init__(self, prepared: Prepared, meter: UsageMeter) -> None:
         self.sampling = prepared.sampling
         self.ignored = prepared.ignored
-        self.adjusted: tuple[str, ...] = ()
+        self.adjusted = prepared.adjusted
+        self.may_adjust = is_ceiling(prepared)
         self.prompts: Sequence[RawPrompt] = prepared.prompts
         self.fingerprint = prepared.profile.fingerprint
         if self.sampling.ignore_eos or self.sampling.min_tokens:
@@ -29,12 +30,19 @@ class RawGeneration:
         self._grammar: Format | None = None
         self._constraint: Json | None = None
 
+    async def adjust(self) -> None:
+        self._calls = await first_calls(self._prepared)
+        limit = self._calls[0].max_tokens
+        if self.may_adjust and limit != self._prepared.request.max_tokens:
+            self.adjusted = (*self._prepared.adjusted, f"max_tokens={limit}")
+
     async def start(self, grammar: Format | None) -> None:
         if grammar is not None:
             dialect = self._prepared.profile.dialect
             self._grammar = grammar
             self._constraint = await in_thread(dialect.constraint, grammar)
-        self._calls = await first_calls(self._prepared)
+        if not self._calls:
+            await self.adjust()
 
     def extent(self, index: int) -> Extent:
         prompt = self._calls[index // self._prepared.request.n].prompt

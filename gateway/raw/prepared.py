@@ -11,6 +11,7 @@ from gateway.core.errors import invalid, unsupported
 from gateway.core.messages import Message, Text
 from gateway.core.request import GREEDY_BELOW, Chat, RawPrompt, Request, Sampling
 from gateway.core.trace import Trace
+from gateway.raw.description import describe
 from gateway.raw.model.guard import unmark
 from gateway.raw.model.profile import Profile
 from gateway.raw.prompt import render
@@ -28,6 +29,9 @@ class Prepared(Struct):
     prompts: tuple[RawPrompt, ...]  # rendered, if the request is a chat
     sampling: Sampling
     ignored: tuple[str, ...]
+    adjusted: tuple[str, ...] = ()  # as `name=value`
+    is_chat: bool = False  # as it came: a raw prompt that was made a user's turn is none
+    described: bool = False  # the prompt shows the format
     broke_off: tuple[Replica, ...] = ()  # an answer that starts again avoids these
 
     def affinity(self, index: int) -> bytes:
@@ -58,13 +62,24 @@ def prepare(request: Request, caller: Caller, profile: Profile) -> Prepared:
         sampling = replace(sampling, cache_salt=_salt(caller.name, sampling.cache_salt))
     if request.prefill == "if_available" and not can.prompt_logprobs:
         request = replace(request, prefill="no")
-    if request.may_template and profile.backends.options.template_inputs:
+    is_chat, options = isinstance(request.input, Chat), profile.backends.options
+    if request.may_template and options.template_inputs:
         request = _as_user_turn(request)
+    adjusted: list[str] = []
+    if request.reasoning_effort:
+        request = _with_effort(request, request.reasoning_effort, profile, ignored, adjusted)
+    shown = (
+        describe(request.format) if request.format and is_chat and options.describe_format else ""
+    )
     if isinstance(request.input, Chat):
-        prompts: tuple[RawPrompt, ...] = (_rendered(request, request.input, profile, ignored),)
+        if profile.dialect.facts.dropped:
+            _refuse_unreadable(request, profile)
+        prompts: tuple[RawPrompt, ...] = (render(profile, request.input, request.tools, shown),)
     else:
         prompts = request.input
-    prepared = Prepared(request, caller, profile, prompts, sampling, tuple(ignored))
+    prepared = Prepared(
+        request, caller, profile, prompts, sampling, (*ignored,), (*adjusted,), is_chat, bool(shown)
+    )
     if caller.trace is not None:
         _record(prepared, caller.trace)
     return prepared
@@ -98,15 +113,32 @@ def _as_user_turn(request: Request) -> Request:
     return replace(request, input=Chat([Message("user", [Text(str(request.input[0]))])]))
 
 
-def _rendered(request: Request, chat: Chat, profile: Profile, ignored: list[str]) -> str:
-    if request.reasoning_effort:
-        variables = profile.template.effort(request.reasoning_effort) if profile.template else {}
-        if not variables:
-            ignored.append("reasoning_effort")
-        chat = replace(chat, variables=variables | chat.variables)
-    if profile.dialect.facts.dropped:
-        _refuse_unreadable(request, profile)
-    return render(profile, chat, request.tools)
+def _with_effort(
+    request: Request, asked: str, profile: Profile, ignored: list[str], adjusted: list[str]
+) -> Request:
+    """The request, with its effort among the chat's variables. The caller's own override it."""
+    chat, template = request.input, profile.template
+    if not (isinstance(chat, Chat) and template and template.effort(asked)):
+        ignored.append("reasoning_effort")
+        return request
+    level = template.nearest_effort(asked)
+    if level != asked and "reasoning_effort" not in chat.variables:
+        adjusted.append(f"reasoning_effort={level}")
+    variables = template.effort(level) | {
+        name: value for name, value in template.effort(asked).items() if type(value) is bool
+    }
+    return replace(request, input=replace(chat, variables=variables | chat.variables))
+
+
+def without_description(prepared: Prepared) -> str:
+    """The prompt of a chat whose format does not fit the context."""
+    request, profile = prepared.request, prepared.profile
+    assert isinstance(request.input, Chat)
+    prompt = render(profile, request.input, request.tools)
+    if (trace := prepared.caller.trace) is not None:
+        trace.prompts = [unmark(prompt) if profile.sends_ids else prompt]
+        trace.notes.append("The format is not shown to the model, since it would not fit.")
+    return prompt
 
 
 def _record(prepared: Prepared, trace: Trace) -> None:

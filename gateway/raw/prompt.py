@@ -8,6 +8,8 @@ import orjson
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
 from gateway.core.request import Chat, Prompt, RawPrompt, Tools
+from gateway.raw.fitting.mentions import unveil, veil_mentions
+from gateway.raw.fitting.turns import with_instruction
 from gateway.raw.history import template_messages
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, unmark
 from gateway.raw.model.profile import Profile
@@ -30,7 +32,8 @@ _MOST_PARTS = 32_768  # texts, thoughts, calls and results in one chat
 _MOST_REMOTE_PARTS = 512
 
 
-def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
+def render(profile: Profile, chat: Chat, tools: Tools | None, instruction: str = "") -> str:
+    """`instruction` is added to the system's."""
     if profile.template is None or profile.tooling is None:
         raise invalid(
             "messages",
@@ -44,15 +47,18 @@ def render(profile: Profile, chat: Chat, tools: Tools | None) -> str:
     for message in template_messages(chat.messages):
         safe = protect(message)
         if message["role"] == "assistant":
-            safe["content"] = profile.assistant_guard.protect(message["content"])
+            answer = profile.assistant_guard.protect(message["content"])
+            safe["content"] = veil_mentions(answer, profile.tooling.family.thoughts)
         messages.append(safe)
+    if instruction:
+        messages = with_instruction(messages, protect(instruction))
     given = TemplateInput(
         messages,
         chat.variables and protect(chat.variables),
         chat.add_generation_prompt,
         chat.continue_final_message,
     )
-    return profile.tooling.render(given, protect(tools.offered) if tools else ())
+    return unveil(profile.tooling.render(given, protect(tools.offered) if tools else ()))
 
 
 def _refuse_if_costly(chat: Chat) -> None:
