@@ -39,8 +39,12 @@ class Generation(Protocol):
     sampling: Sampling  # the values in force
     ignored: tuple[str, ...]  # the request's fields that have no effect
     adjusted: tuple[str, ...]  # those whose values were changed, as `name=value`
+    may_adjust: bool  # `adjusted` is whole only after `adjust`
     prompts: Sequence[RawPrompt]  # what the model is given, for the cache key
     fingerprint: str  # changes with anything else that changes the answer, also for the key
+
+    async def adjust(self) -> None:
+        """Counts the prompt, and lowers a limit that is a ceiling. Raises if it cannot fit."""
 
     async def start(self, grammar: Format | None) -> None:
         """Does the work that all choices share. Raises if any of them could not be generated."""
