@@ -3,7 +3,9 @@
 from contextlib import aclosing
 
 from gateway.cache.key import cache_key
+from gateway.core.errors import BackendFault
 from gateway.core.events import Deltas
+from gateway.core.garbage import drop_frames
 from gateway.core.generator import Generation
 from gateway.core.usage import UsageMeter
 from gateway.pipeline.job import Job, Plan, Stage
@@ -16,12 +18,27 @@ class Prepare:
 
     def __call__(self, job: Job) -> Deltas:
         job.report.model = job.model.name
-        return self._in_a_thread(job) if job.caller.large_body else self._next(_plan(job))
+        plan = None if job.caller.large_body else _plan(job)
+        return (
+            self._next(plan) if plan and not plan.generation.may_adjust else self._slow(job, plan)
+        )
 
-    async def _in_a_thread(self, job: Job) -> Deltas:
-        async with aclosing(self._next(await in_thread(_plan, job))) as deltas:
+    async def _slow(self, job: Job, plan: Plan | None) -> Deltas:
+        plan = plan or await in_thread(_plan, job)
+        if plan.generation.may_adjust:
+            await _adjust(plan)
+        async with aclosing(self._next(plan)) as deltas:
             async for delta in deltas:
                 yield delta
+
+
+async def _adjust(plan: Plan) -> None:
+    """This comes before the cache, so that a hit names what was adjusted too."""
+    try:
+        await plan.generation.adjust()
+    except BackendFault as error:  # the backend was to count, and a stored answer needs none
+        drop_frames(error)
+    plan.job.report.adjusted = plan.generation.adjusted
 
 
 def _plan(job: Job) -> Plan:
