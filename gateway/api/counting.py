@@ -23,13 +23,13 @@ async def count_tokens(
 ) -> None:
     """`envelope` has the fields that the reply holds beside the count."""
     wire, report = await read(wire_format, exchange, service.settings), exchange.report
-    model = service.model(exchange.model_in_path or wire.request.model, key)
+    entry = service.entry(exchange.model_in_path or wire.request.model, key)
+    model = service.catalog.resolve(entry, wire.request)
     report.model, report.user = model.name, wire.request.user
-    if key:
-        await service.state.limiter.count_request(key, exchange.reply_headers)
     exchange.watch(heartbeats=False)
     if wire.keeps_items:
-        await wire.recall(kept_items(service, exchange, key, model), service.settings)
+        recalled = await wire.recall(kept_items(service, exchange, key, model), service.settings)
+        exchange.holding.add(2 * recalled)
     encoder = Encoder(replace(profile_of(model), max_input=None))
     caller = Caller(name=key.name if key else "")
     generation = await in_thread(model.generator.prepare, wire.request, caller, UsageMeter(1))
@@ -37,8 +37,11 @@ async def count_tokens(
     (text,) = generation.prompts
     if len(text) > MAX_CHARACTERS:
         raise invalid(None, f"At most {MAX_CHARACTERS} characters are counted at a time.")
+    exchange.holding.add(4 * len(text))
     prompt = await encoder.prompt(text, rendered=True)
     if prompt.tokens is None:
         message = "Counting needs a tokenizer. Start the gateway with --tokenizer REPO_OR_DIR."
         raise unsupported("model", message)
+    if exchange.tab is not None:
+        exchange.tab.settle(prompt.tokens)
     await exchange.respond_json(envelope | {"input_tokens": prompt.tokens})

@@ -6,16 +6,17 @@ import orjson
 from pydantic import Field
 
 from gateway.api import fields
+from gateway.api.encoding import listed
 from gateway.api.fields import Limit, template_variables
 from gateway.api.http.body import List, Whole, validate
 from gateway.api.http.exchange import new_id
 from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason
-from gateway.api.openai.logprobs import LogprobQueue, entries
+from gateway.api.openai.logprobs import LogprobQueue, entry, shown_tokens
 from gateway.api.openai.messages import ChatMessage, read_messages
 from gateway.api.openai.tools import parse_functions, parse_tools
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
-from gateway.core.events import Delta, Finish, Part, ToolCallPart
+from gateway.core.events import Delta, Finish, Part, Token, ToolCallPart
 from gateway.core.messages import Text
 from gateway.core.request import Chat, Json, Request, Tools
 from gateway.telemetry.report import Report
@@ -110,7 +111,7 @@ class ChatWire(ChoicesWire):
             "message": message,
             "logprobs": None
             if self.request.logprobs is None
-            else _logprobs(entries(choice.tokens)),
+            else _logprobs(shown_tokens(choice.tokens)),
             "finish_reason": self._reason(choice.finish),
         }
 
@@ -184,5 +185,5 @@ def _call(call: ToolCallPart) -> Json:
     return {"id": f"call_{new_id()}", "type": "function", "function": function}
 
 
-def _logprobs(content: list[Json]) -> Json:
-    return {"content": content, "refusal": None}
+def _logprobs(tokens: list[Token]) -> Json:
+    return {"content": listed(tokens, entry), "refusal": None}

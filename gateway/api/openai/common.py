@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 import orjson
 from pydantic import Field
 
+from gateway.api.encoding import listed
 from gateway.api.fields import ResponseFormat, Seed, Stop
 from gateway.api.http.body import Body, Whole
 from gateway.api.http.exchange import new_id
@@ -118,7 +119,7 @@ class ChoicesWire(Wire):
 
     def whole(self, choices: list[Delta]) -> Json:
         return self._envelope(self.whole_object) | {
-            "choices": [self.choice(choice) for choice in choices],
+            "choices": listed(choices, self.choice, at_once=1),
             "usage": self._usage(),
         }
 

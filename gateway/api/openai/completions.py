@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from gateway.api import fields
+from gateway.api.encoding import listed
 from gateway.api.fields import TokenId
 from gateway.api.http.body import List, Whole, validate
 from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason
@@ -95,7 +96,7 @@ class CompletionsWire(ChoicesWire):
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [_alternatives(token) for token in tokens],
+            "top_logprobs": listed(tokens, _alternatives),
             "text_offset": [*_prompt_offsets(delta.prefill, delta.echo), *offsets],
         }
 

@@ -12,14 +12,11 @@ def shown_tokens(tokens: Sequence[Token]) -> list[Token]:
     return [token for token in tokens if token.shown != ""]
 
 
-def entries(tokens: Sequence[Token]) -> list[Json]:
-    return [
-        _entry(token) | {"top_logprobs": [_entry(one) for one in token.top]}
-        for token in shown_tokens(tokens)
-    ]
+def entry(token: Token) -> Json:
+    return _scored(token) | {"top_logprobs": [_scored(one) for one in token.top]}
 
 
-def _entry(token: Token) -> Json:
+def _scored(token: Token) -> Json:
     utf8 = list(token.text.encode()) if token.utf8 is None else token.utf8
     return {"token": token.text, "logprob": token.logprob, "bytes": utf8}
 
@@ -34,8 +31,8 @@ class LogprobQueue:
     def add(self, tokens: Sequence[Token]) -> None:
         self._tokens += tokens
 
-    def take(self, text: str = "", all_left: bool = False) -> list[Json]:
-        """The entries for this text, and for earlier text whose tokens came late.
+    def take(self, text: str = "", all_left: bool = False) -> list[Token]:
+        """The shown tokens of this text, and of earlier text whose tokens came late.
 
         A token comes after its text when the rest of it could have begun a marker.
         """
@@ -44,4 +41,4 @@ class LogprobQueue:
         while self._tokens and (all_left or self._uncovered > 0):
             taken.append(self._tokens.popleft())
             self._uncovered -= len(taken[-1].visible_text)
-        return entries(taken) if taken else []
+        return shown_tokens(taken) if taken else []

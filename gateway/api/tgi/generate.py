@@ -1,12 +1,12 @@
 """POST /generate and /generate_stream, and TGI's root route."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 import orjson
 from pydantic import Field
 
 from gateway.api import fields
+from gateway.api.encoding import listed
 from gateway.api.fields import ResponseFormat, Seed, Stop
 from gateway.api.http.body import Body, Whole, validate
 from gateway.api.wire import Wire
@@ -139,14 +139,11 @@ class TgiWire(Wire):
             self.report.ignored += ("decoder_input_details",)
         if self._wants_details or self.request.prefill != "no":
             reply["details"] = self._details(choice.finish) | {
-                "prefill": [
-                    {"id": token.id, "text": token.text, "logprob": token.logprob}
-                    for token in choice.prefill
-                ],
-                "tokens": _tokens(choice.tokens),
+                "prefill": listed(choice.prefill, _prompt_token),
+                "tokens": listed(choice.tokens, _token),
             }
             if self.request.logprobs:
-                reply["details"]["top_tokens"] = [_tokens(token.top) for token in choice.tokens]
+                reply["details"]["top_tokens"] = listed(choice.tokens, _top_tokens)
         return [reply] if self.report.route in _ROOT_ROUTES else reply
 
     def chunk(self, delta: Delta) -> bytes:
@@ -170,9 +167,9 @@ class TgiWire(Wire):
 
     def _event(self, token: Token, summary: Json | None = None) -> bytes:
         self._index += 1
-        event = {"index": self._index, "token": _tokens([token])[0]}
+        event = {"index": self._index, "token": _token(token)}
         if self.request.logprobs:
-            event["top_tokens"] = _tokens(token.top)
+            event["top_tokens"] = _top_tokens(token)
         event |= summary or {"generated_text": None, "details": None}
         return b"data: %s\n\n" % orjson.dumps(event)
 
@@ -184,14 +181,19 @@ class TgiWire(Wire):
         }
 
 
-def _tokens(tokens: Sequence[Token]) -> list[Json]:
+def _token(token: Token) -> Json:
     """Clients join these texts, so they hold only what is in the answer."""
-    return [
-        {
-            "id": _NO_ID if token.id is None else token.id,
-            "text": token.visible_text,
-            "logprob": token.logprob,
-            "special": token.special,
-        }
-        for token in tokens
-    ]
+    return {
+        "id": _NO_ID if token.id is None else token.id,
+        "text": token.visible_text,
+        "logprob": token.logprob,
+        "special": token.special,
+    }
+
+
+def _top_tokens(token: Token) -> list[Json]:
+    return [*map(_token, token.top)]
+
+
+def _prompt_token(token: Token) -> Json:
+    return {"id": token.id, "text": token.text, "logprob": token.logprob}

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 
 import orjson
 
+from gateway.api.encoding import as_list, encoded_items
 from gateway.api.http.exchange import new_id
-from gateway.api.openai.logprobs import LogprobQueue
+from gateway.api.openai.logprobs import LogprobQueue, entry
 from gateway.api.openai.responses.custom_input import InputReader
 from gateway.api.openai.responses.tools import Target
 from gateway.api.wire import named_event
-from gateway.core.events import Delta, ToolCallPart
+from gateway.core.events import Delta, Token, ToolCallPart
 from gateway.core.messages import Reasoning, Text
 from gateway.core.request import Json
 
@@ -40,7 +41,7 @@ class Output:
         self._events: list[bytes] = []
         self._item: Json | None = None  # the one being written
         self._text: list[str] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[bytes] = []  # encoded once, since four events repeat them
         self._queue = LogprobQueue()
         self._input = InputReader()
 
@@ -86,15 +87,17 @@ class Output:
         if text:
             self._write(kind, text)
 
-    def _write(self, kind: str, text: str, logprobs: list[Json] | None = None) -> None:
+    def _write(self, kind: str, text: str, tokens: list[Token] | None = None) -> None:
         if self._item is None or self._item["type"] != kind:
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             self._open(kind, content=[], **own)
             self._emit_on_item("response.content_part.added", part=self._part(""))
         self._text.append(text)
-        self._logprobs += logprobs or ()
+        scores = {}
+        if tokens is not None:
+            self._logprobs.append(encoded_items(tokens, entry))
+            scores = {"logprobs": as_list(self._logprobs[-1:])}
         if kind in self._stems:
-            scores = {} if logprobs is None else {"logprobs": logprobs}
             self._emit_on_item(f"{self._stems[kind]}.delta", delta=text, **scores)
 
     def _open(self, kind: str, **fields: object) -> None:
@@ -134,7 +137,8 @@ class Output:
     def _part(self, text: str) -> Json:
         if self._item and self._item["type"] == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
+        logprobs = as_list(self._logprobs)
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
     def _emit_on_item(self, kind: str, **fields: object) -> None:
         assert self._item
