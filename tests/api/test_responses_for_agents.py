@@ -9,6 +9,9 @@ from openresponses_types.types import CompactResource
 from gateway.api.openai.responses.custom_input import InputReader
 from tests.support.agents import ADD, bare_call, call, pieces
 from tests.support.answers import error_of
+from tests.support.backends.tgi import Tgi
+from tests.support.gateway import run_gateway
+from tests.support.redis import run_redis
 from tests.support.responses import (
     OPEN_RESPONSES,
     ROUTE,
@@ -17,7 +20,7 @@ from tests.support.responses import (
     respond,
     split_events,
 )
-from tests.support.served import NO_CACHE, user
+from tests.support.served import NO_CACHE, OFFLINE, Served, serve, user
 from tests.support.waiting import eventually
 from tests.support.wires import OTHER_KEY, bearer
 
@@ -283,3 +286,21 @@ def test_compactions_that_cannot_be_made_or_read(coder):
     assert error_of(post(coder, compact, max_output_tokens=1)) == (400, "context_length_exceeded")
     foreign = {"type": "compaction", "encrypted_content": "gAAAAB"}
     assert error_of(post(coder, input=[foreign])) == (400, "invalid_request")
+
+
+def test_two_gateways_share_items_through_redis():
+    with (
+        run_redis() as redis,
+        serve(Tgi(), "--redis", redis.url, redis_timeout=5, cache="deterministic") as first,
+        run_gateway("--backend", first.backend.url, "--redis", redis.url, env=OFFLINE) as other,
+    ):
+        second = Served(other, first.backend)
+
+        def resolves():
+            items = [user("Hi"), *references(respond(first, True)), user("More")]
+            return post(second, input=items).status_code == 200
+
+        eventually(resolves, "both gateways to reach Redis")
+        assert "Hello world" in last_prompt(second)
+        kept = redis.client.keys("gateway:item:*")
+        assert kept and all(0 < redis.client.ttl(key) <= 3600 for key in kept)

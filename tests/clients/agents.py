@@ -1,0 +1,87 @@
+"""The coding agents, each set up with its block from docs/clients.md."""
+
+import json
+import re
+
+from tests.clients.sandbox import installed
+from tests.support.gateway import REPOSITORY
+
+
+def block(heading):
+    section = (REPOSITORY / "docs/clients.md").read_text().split(f"\n## {heading}\n")[1]
+    return re.search(r"(?ms)^```\w+\n(.*?)^```", section)[1]
+
+
+def _without(word, text):
+    return "".join(line for line in text.splitlines(keepends=True) if word not in line)
+
+
+class ClaudeCode:
+    asks_for_summary = "create a detailed summary of"
+
+    def read(self, path):
+        return "Read", {"file_path": path}
+
+    def write(self, path, text):
+        return "Write", {"file_path": path, "content": text}
+
+    def run(self, sandbox, task, knows_context):
+        sandbox.link("claude", installed("node_modules/@anthropic-ai/claude-code-*/claude"))
+        script = block("Claude Code")
+        script = script if knows_context else _without("_TOKENS", script)
+        quiet = ("DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING", "DISABLE_AUTOUPDATER")
+        env = dict.fromkeys((*quiet, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"), "1")
+        return sandbox.run(script, ["-p", task, "--permission-mode", "acceptEdits"], env)
+
+
+class Codex:
+    asks_for_summary = "CONTEXT CHECKPOINT COMPACTION"
+    model = "coder"
+
+    def read(self, path):
+        return "exec_command", {"cmd": f"cat {path}"}
+
+    def write(self, path, text):
+        return "exec_command", {"cmd": f"echo '{text}' > {path}"}
+
+    def run(self, sandbox, task, knows_context):
+        sandbox.link("codex", installed("node_modules/.bin/codex"))
+        settings = block("Codex")
+        settings = settings if knows_context else _without("context_window", settings)
+        sandbox.write(".codex/config.toml", settings)
+        quiet = ("analytics.enabled", "feedback.enabled", "check_for_update_on_startup")
+        arguments = [f"--config={name}=false" for name in quiet]
+        arguments += ["--skip-git-repo-check", "--sandbox=workspace-write", f"--model={self.model}"]
+        return sandbox.run("codex exec", [*arguments, task], {"GATEWAY_KEY": "unused"})
+
+
+class CodexWithPatches(Codex):
+    """For a model whose name it knows, Codex offers a custom tool."""
+
+    model = "gpt-5.5"
+
+    def write(self, path, text):
+        return "apply_patch", {
+            "input": f"*** Begin Patch\n*** Add File: {path}\n+{text}\n*** End Patch"
+        }
+
+
+class Opencode:
+    asks_for_summary = "(?i)summariz\\w+ (assistant|agent)"
+
+    def read(self, path):
+        return "read", {"filePath": path}
+
+    def write(self, path, text):
+        return "write", {"filePath": path, "content": text}
+
+    def run(self, sandbox, task, knows_context):
+        sandbox.link("opencode", installed("node_modules/opencode-*-*/bin/opencode"))
+        settings = json.loads(block("opencode"))
+        if not knows_context:
+            del settings["provider"]["gateway"]["models"]["coder"]["limit"]
+        sandbox.write(".config/opencode/opencode.json", json.dumps(settings))
+        quiet = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
+        return sandbox.run(
+            "opencode run", [task], {f"OPENCODE_DISABLE_{one}": "1" for one in quiet}
+        )
