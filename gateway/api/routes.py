@@ -18,6 +18,7 @@ from gateway.api.openai.responses.request import ResponsesBody
 from gateway.api.openai.responses.wire import OpenResponsesWire, ResponsesWire
 from gateway.api.playground import handlers as playground
 from gateway.api.service import Service
+from gateway.api.status import status
 from gateway.api.tgi import generate as tgi
 from gateway.api.tgi.info import info
 from gateway.config.settings import Key, Settings
@@ -73,6 +74,7 @@ ROUTES = [
     _post("/detokenize", "Turn tokens into text", tokenizing.detokenize, tokenizing.DetokenizeBody),
     _get("/tokenizer_info", "Show special tokens and the template", tokenizing.tokenizer_info),
     _get("/openapi.json", "This description", _describe),
+    _get("/status", "Replicas, queues, Redis and the last reload, for an admin key", status),
     _get("/healthz", "Whether the process is alive", operations.health, probe=True),
     _get("/readyz", "Whether it takes requests", operations.readiness, probe=True),
     _get("/metrics", "Prometheus metrics", operations.metrics, probe=True, reply_type="text/plain"),
