@@ -29,6 +29,7 @@ class Protocol(HttpToolsProtocol):
     _last_head_bytes = 0  # a request's headers are kept until the next one comes
     _body_bytes: int | None = None  # so far; None outside a body
     _unparsed = b""
+    _waits_to_read = False
     _running: RequestResponseCycle | None = None  # `cycle` is the last that was read
 
     def __init__(self, crowd: Crowd | None = None, **uvicorns: Any) -> None:
@@ -67,6 +68,7 @@ class Protocol(HttpToolsProtocol):
             self._parse_some(data)
 
     def _parse_some(self, data: bytes) -> None:
+        is_much = len(data) > _SLICE_BYTES
         for _ in range(_SLICES_PER_TURN):
             size = _SLICE_BYTES if len(data) <= _SLICE_BYTES else self._next_slice()
             self._parse(data[:size])
@@ -75,14 +77,24 @@ class Protocol(HttpToolsProtocol):
                 return
             if self.pipeline or not data:
                 break
-        else:
-            self.loop.call_soon(self._parse_more)
+        if is_much and not self.pipeline and (data or self.arriving_since):
+            self._wait_to_read()
         self._keep_unparsed(data)
 
-    def _parse_more(self) -> None:
+    def _wait_to_read(self) -> None:
+        if not self._waits_to_read:
+            self._waits_to_read = True
+            self._crowd.wait_to_read(self)
+
+    def read_on(self) -> None:
+        self._waits_to_read = False
+        if self.transport.is_closing():
+            return
         if self._unparsed and not self.pipeline:
             self._unset_keepalive_if_required()
             self._parse_some(self._unparsed)
+        else:
+            self._keep_unparsed(self._unparsed)
 
     def _next_slice(self) -> int:
         """A body of a declared length can hold no surprise, and is taken whole."""
@@ -93,7 +105,7 @@ class Protocol(HttpToolsProtocol):
 
     def _keep_unparsed(self, data: bytes) -> None:
         self._unparsed = data
-        self.flow.hold_input(len(data) > _MOST_UNPARSED)
+        self.flow.hold_input(self._waits_to_read or len(data) > _MOST_UNPARSED)
         self._tell_crowd()
 
     def _tell_crowd(self) -> None:
@@ -171,7 +183,7 @@ class Protocol(HttpToolsProtocol):
         if self._running is None:
             self._crowd.idle(self)
         if self._unparsed and not self.pipeline:
-            self.loop.call_soon(self._parse_more)
+            self._wait_to_read()
         self._tell_crowd()
 
     def close_if_stalled(self, overdue: float) -> None:
@@ -197,17 +209,26 @@ def _has_hung_up(transport: asyncio.Transport) -> bool:
 class _Flow(FlowControl):
     """uvicorn reads on whenever a handler asks for input, however much is already waiting."""
 
-    _held = False
+    _held = _unwanted = False  # by the protocol, and by uvicorn
 
     def hold_input(self, held: bool) -> None:
-        was_held, self._held = self._held, held
-        if held:
-            self.pause_reading()
-        elif was_held:
-            self.resume_reading()
+        if held != self._held:
+            self._held = held
+            self._follow()
+
+    def pause_reading(self) -> None:
+        self._unwanted = True
+        self._follow()
 
     def resume_reading(self) -> None:
-        if not self._held:
+        if self._unwanted:
+            self._unwanted = False
+            self._follow()
+
+    def _follow(self) -> None:
+        if self._held or self._unwanted:
+            super().pause_reading()
+        else:
             super().resume_reading()
 
 

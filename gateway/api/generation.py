@@ -14,6 +14,7 @@ from gateway.api.service import Service
 from gateway.api.wire import Wire
 from gateway.cache.items import KeptItems
 from gateway.config.settings import Key, Settings
+from gateway.core import large_json
 from gateway.core.caller import CacheMode, Caller
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas
@@ -27,7 +28,8 @@ from gateway.telemetry.report import Report
 
 W = TypeVar("W", bound=Wire)
 
-_INLINE_LOGPROBS = 256  # a reply or an event with more is encoded in a thread
+# A reply or an event with more than this is encoded in a thread.
+_INLINE_LOGPROBS, _INLINE_CHARACTERS = 256, 256 * 1024
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _PRINTABLE = re.compile(rb"[ -~]{1,512}")
 
@@ -161,15 +163,21 @@ async def _respond(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
         exchange.trace.answer = choices
     _settle(exchange.report, choices, last=True)
 
-    def encode() -> bytes:
-        return orjson.dumps(wire.whole(choices))
-
-    scored = wire.request.logprobs is not None
-    large = scored and sum(one.logprobs for one in choices) > _INLINE_LOGPROBS
-    body = await in_thread(encode) if large else encode()
+    if _is_large(choices):
+        body = await in_thread(lambda: large_json.dumps(wire.whole(choices)))
+    else:
+        body = orjson.dumps(wire.whole(choices))
     if wire.keeps_items:
         await wire.keep()
     await exchange.respond(200, body)
+
+
+def _is_large(deltas: list[Delta]) -> bool:
+    characters = logprobs = 0
+    for delta in deltas:
+        characters += delta.characters + len(delta.echo)
+        logprobs += delta.logprobs
+    return logprobs > _INLINE_LOGPROBS or characters > _INLINE_CHARACTERS
 
 
 def _settle(report: Report, finished: list[Delta], last: bool) -> None:

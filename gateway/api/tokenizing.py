@@ -5,14 +5,13 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-import orjson
-
 from gateway.api.fields import TokenId
 from gateway.api.http.body import Body, List, validate
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.reading import read_json
 from gateway.api.service import Service, profile_of
 from gateway.config.settings import Key
+from gateway.core import large_json
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.request import Json
@@ -87,7 +86,7 @@ async def tokenize(service: Service, exchange: Exchange, key: Key | None) -> Non
         exchange.holding.add(_TGI_TOKEN_BYTES * len(ids))
         return await exchange.respond(200, await in_thread(_tgi_reply, ids, text, profile))
     reply = {"tokens": ids, "count": len(ids), "max_model_len": profile.context}
-    return await exchange.respond_json(reply)
+    return await exchange.respond(200, large_json.dumps(reply))
 
 
 def _count(ids: list[int], exchange: Exchange) -> None:
@@ -101,7 +100,7 @@ def _tgi_reply(ids: list[int], text: str, profile: Profile) -> bytes:
     tokens, parts = _tgi_tokens(ids, text, profile), []
     while some := list(islice(tokens, _TOKENS_AT_A_TIME)):
         checkpoint()
-        parts.append(orjson.dumps(some)[1:-1])
+        parts.append(large_json.dumps(some)[1:-1])
     return b"[%s]" % b",".join(parts)
 
 
@@ -113,9 +112,9 @@ def _tgi_tokens(ids: list[int], text: str, profile: Profile) -> Iterator[Json]:
     data, start = text.encode(), 0
     for id in ids:
         piece = vocabulary.bytes_of(id) or b""
-        # SentencePiece puts a space before the first word.
-        found = [one for one in (piece, piece.removeprefix(b" ")) if data.startswith(one, start)]
-        piece = found[0] if found else b""
+        if not data.startswith(piece, start):
+            piece = piece.removeprefix(b" ")  # SentencePiece puts one before the first word
+            piece = piece if data.startswith(piece, start) else b""
         shown = piece.decode(errors="replace")
         yield {"id": id, "text": shown, "start": start, "stop": start + len(piece)}
         start += len(piece)
@@ -124,7 +123,8 @@ def _tgi_tokens(ids: list[int], text: str, profile: Profile) -> Iterator[Json]:
 async def detokenize(service: Service, exchange: Exchange, key: Key | None) -> None:
     body, _, encoder = await _read(DetokenizeBody, service, exchange, key)
     _count(body.tokens, exchange)
-    await exchange.respond_json({"prompt": await encoder.decode(body.tokens, "tokens")})
+    reply = {"prompt": await encoder.decode(body.tokens, "tokens")}
+    await exchange.respond(200, large_json.dumps(reply))
 
 
 async def tokenizer_info(service: Service, exchange: Exchange, key: Key | None) -> None:

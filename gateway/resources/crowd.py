@@ -1,15 +1,19 @@
-"""Bounds what clients' connections hold between requests, when no key answers for them."""
+"""Bounds what clients' connections hold and cost together, where no key answers for them."""
 
-from collections import OrderedDict
+import asyncio
+from collections import OrderedDict, deque
 from typing import Protocol
 
 _MOST_BYTES = 32 * 1024 * 1024
 _MOST_IDLE = 8192
-USUAL_BYTES = 4 * 1024  # a connection may hold this much uncounted
+_READERS_PER_TURN = 2
+_USUAL_BYTES = 4 * 1024  # a connection may hold this much uncounted
 
 
 class Member(Protocol):
     def evict(self) -> None: ...
+
+    def read_on(self) -> None: ...
 
 
 class Crowd:
@@ -20,6 +24,21 @@ class Crowd:
         self._idle: OrderedDict[Member, None] = OrderedDict()
         self._holding: OrderedDict[Member, int] = OrderedDict()
         self._bytes = 0
+        self._readers: deque[Member] = deque()
+
+    def wait_to_read(self, member: Member) -> None:
+        """Connections with much input take turns, so that they cannot fill the event loop."""
+        if not self._readers:
+            asyncio.get_running_loop().call_soon(self._let_some_read)
+        self._readers.append(member)
+
+    def _let_some_read(self) -> None:
+        count = min(_READERS_PER_TURN, len(self._readers))
+        readers = [self._readers.popleft() for _ in range(count)]
+        if self._readers:
+            asyncio.get_running_loop().call_soon(self._let_some_read)
+        for member in readers:
+            member.read_on()
 
     def idle(self, member: Member) -> None:
         self._idle[member] = None
@@ -30,7 +49,7 @@ class Crowd:
         self._idle.pop(member, None)
 
     def holds(self, member: Member, size: int) -> None:
-        if size <= USUAL_BYTES:
+        if size <= _USUAL_BYTES:
             self._bytes -= self._holding.pop(member, 0)
             return
         self._bytes += size - self._holding.get(member, 0)

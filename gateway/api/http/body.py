@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 
 from gateway.config.settings import Settings
+from gateway.core import large_json
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.request import Json
 
@@ -49,7 +50,7 @@ def parse_json(data: bytes, settings: Settings) -> Json:
             f"and {_VALUES_PER_ITEM * most} token ids or other values.",
         )
     try:
-        payload = orjson.loads(data)
+        payload = large_json.loads(data)
     except orjson.JSONDecodeError as error:
         raise invalid(None, _why_not_json(data, error, settings)) from None
     if not isinstance(payload, dict):

@@ -28,6 +28,7 @@ class Vocabulary:
         self._added = dict(self._tokenizer.added_tokens.items())
         self.specials = {id: token.content for id, token in self._added.items() if token.special}
         self.size: int = self._tokenizer.get_vocab_size()
+        self._bytes: dict[int, bytes | None] = {}  # no larger than the vocabulary
         self._newline = self.encode("\n")
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -60,7 +61,12 @@ class Vocabulary:
 
     def bytes_of(self, id: int) -> bytes | None:
         """What one token adds to the text, which may be part of a character."""
-        piece = self._tokenizer.id_to_token(id) if 0 <= id < self.size else None
+        if id not in self._bytes and 0 <= id < self.size:
+            self._bytes[id] = self._look_up(id)
+        return self._bytes.get(id)
+
+    def _look_up(self, id: int) -> bytes | None:
+        piece = self._tokenizer.id_to_token(id)
         if piece is None or id in self._added:
             return piece.encode() if piece else None
         if self._byte_level and all(symbol in _BYTE_OF for symbol in piece):

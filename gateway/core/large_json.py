@@ -1,0 +1,75 @@
+"""JSON of many megabytes, without a long stall or a large reservation of memory.
+
+One call of a JSON library holds Python's lock to its end. orjson also reserves ten or more times
+the memory that it needs, and crashes the process if that is refused.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+import orjson
+
+from gateway.core.checkpoint import checkpoint
+
+LARGE_BYTES = 512 * 1024
+_DEEPEST_SPLIT = 4  # each level scans all that is below it again
+_NOT_FLAT = re.compile(rb'["\[{]')
+
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+def loads(data: bytes) -> Any:
+    """As `orjson.loads`, with the same errors."""
+    if len(data) > LARGE_BYTES:
+        try:
+            return _in_pieces(memoryview(data), 0)
+        except (ValueError, RecursionError):
+            pass
+    return orjson.loads(data)
+
+
+def _in_pieces(data: memoryview, depth: int) -> Any:
+    checkpoint()
+    if len(data) <= LARGE_BYTES:
+        return orjson.loads(data)
+    kind = bytes(data[:64]).lstrip()[:1]
+    if kind == b'"':
+        return msgspec.json.decode(data)
+    if kind == b"[" and depth and not _NOT_FLAT.search(data, 1):
+        return _numbers(bytes(data[1:-1]))
+    if kind == b"[" and depth < _DEEPEST_SPLIT:
+        return [_in_pieces(memoryview(one), depth + 1) for one in _items(data)]
+    if kind == b"{" and depth < _DEEPEST_SPLIT:
+        return {
+            name: _in_pieces(memoryview(one), depth + 1) for name, one in _members(data).items()
+        }
+    return orjson.loads(data)
+
+
+def _numbers(listed: bytes) -> list[Any]:
+    """The inside of a list that is known to be valid."""
+    values: list[Any] = []
+    start = 0
+    while start < len(listed):
+        checkpoint()
+        end = listed.find(b",", start + LARGE_BYTES // 8)
+        end = len(listed) if end < 0 else end
+        values += orjson.loads(b"[%s]" % listed[start:end])
+        start = end + 1
+    return values
+
+
+def _fragment(value: object) -> msgspec.Raw:
+    return msgspec.Raw(bytes(memoryview(orjson.dumps(value))))
+
+
+# As `orjson.dumps`, except that an exponent has no plus sign.
+dumps = msgspec.json.Encoder(enc_hook=_fragment).encode
+
+
+def encoded(value: object) -> orjson.Fragment:
+    """Stands for the value inside a larger one, whose objects then need not all exist at once."""
+    checkpoint()
+    return orjson.Fragment(dumps(value))
