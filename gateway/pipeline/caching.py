@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -73,7 +74,7 @@ class Cache:
 
         async def store(choices: list[Delta]) -> None:
             entry = dump_entry(choices)
-            if len(entry) <= max_bytes:
+            if len(entry) <= max_bytes and job.caller.calls.vouch(partial(self._retract, key)):
                 await self._store.set(key, entry, ttl)
 
         def landed(pump: asyncio.Task[None]) -> None:
@@ -87,6 +88,12 @@ class Cache:
         self._pumps.add(pump)
         pump.add_done_callback(landed)
         return flight
+
+    def _retract(self, key: str) -> None:
+        """The replica has turned out to serve other weights than the key says."""
+        task = asyncio.create_task(self._store.set(key, b"", 0.001))  # an empty entry is a miss
+        self._pumps.add(task)
+        task.add_done_callback(self._pumps.discard)
 
     async def _follow_stream(self, flight: Flight, plan: Plan, key: str) -> Deltas:
         """A stream cannot take back a broken format, but this caller has seen nothing yet."""
