@@ -21,8 +21,9 @@ def settings_cut(before: str, now: str, in_place: bool) -> str | None:
         return None
     if _ends_inside_a_line(before, now) or (before.endswith("\n") and not now.endswith("\n")):
         return "its last line has no end. If it is whole, add a line break"
-    if before.startswith(now) and not _one_entry(_meant(before[len(now) :])):
-        return "only its beginning is left. If it is whole, add a last line such as `# end`"
+    beginning = before.startswith(now) and not _one_entry(_meant(before[len(now) :]))
+    if beginning or _names_lost_at_the_end(before, now) > 1:
+        return "its end is missing. If it is whole, add a last line such as `# end`"
     return None
 
 
@@ -36,6 +37,15 @@ def secret_cut(before: str, now: str, in_place: bool) -> str | None:
 def _ends_inside_a_line(before: str, now: str) -> bool:
     rest = before.removeprefix(now)
     return before.startswith(now) and not now.endswith("\n") and rest[:1] not in ("", "\r", "\n")
+
+
+def _names_lost_at_the_end(before: str, now: str) -> int:
+    """For a text that has other changes too: the keys and models that followed its last line."""
+    old, new = before.splitlines(), now.splitlines()
+    if not new or new[-1] not in old:
+        return 0
+    following = old[len(old) - old[::-1].index(new[-1]) :]
+    return sum("name:" in line for line in set(_meant("\n".join(following))) - set(new))
 
 
 def _meant(text: str) -> list[str]:

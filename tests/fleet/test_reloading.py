@@ -174,5 +174,3 @@ def test_a_config_map_and_a_secret_need_no_signal(backend, tmp_path):
         with edited.expecting("applied"):
             mount(config_map, "2", settings=as_text(settings(backend, key, models="ac")))
         assert edited.chat("c", "new-secret").status_code == 200
-
-

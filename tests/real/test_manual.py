@@ -16,8 +16,8 @@ from tests.support.gateway import REPOSITORY, run_gateway
 from tests.support.programs import program
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
-# These have tests of their own, with a cluster and a harness.
-GENERAL = [page for page in PAGES if page.stem not in ("deployment", "evaluation")]
+# These have tests of their own, with a cluster, a harness and a shell.
+GENERAL = [page for page in PAGES if page.stem not in ("deployment", "evaluation", "runbook")]
 ADDRESS = "http://127.0.0.1:8000"
 
 
