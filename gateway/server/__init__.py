@@ -11,6 +11,7 @@ from functools import partial
 
 from gateway.config.files import Files
 from gateway.local import with_local_engine
+from gateway.resources.process import tune_process
 from gateway.server.listening import listen, reserve
 from gateway.server.reloading import Reloader
 from gateway.server.source import Source, Version
@@ -24,6 +25,7 @@ log = logging.getLogger("gateway")
 
 def serve(source: Source) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    tune_process()
     files = Files()
     settings = source.read(files)
     configure_logging(settings.log_format)

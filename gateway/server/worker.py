@@ -25,6 +25,7 @@ from gateway.core.garbage import collect_rarely
 from gateway.core.request import Json
 from gateway.protocol import Protocol
 from gateway.resources.crowd import Crowd
+from gateway.resources.process import tune_process
 from gateway.server.channel import Channel
 from gateway.server.listening import BACKLOG, Listener, set_patience
 from gateway.server.reloading import Reloader
@@ -162,6 +163,7 @@ def run_alone(worker: Worker, reloader: Reloader, listener: socket.socket) -> No
 
 def work(supervisor: socket.socket, listener: Listener, url: str | None) -> None:
     """Runs as one of several. The settings come from the supervisor, never from the files."""
+    tune_process()
     os.setpgid(0, 0)  # so that Ctrl-C reaches a worker only once, through the supervisor
     threading.Thread(target=_follow_supervisor, daemon=True).start()
     collect_rarely()
