@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from gateway.core import large_json
 from gateway.core.request import RawPrompt, Request
 
 # Raise it when an entry's meaning changes, and keep reading the old one.
@@ -18,6 +19,7 @@ _VERBATIM = frozenset(
     {"schema", "value", "tools", "functions", "structured_outputs", "guided_json"}
 )
 _NESTED = frozenset({dict, list})
+_LONG = 256 * 1024
 
 ANSWERS = f"gateway:{FORMAT_VERSION}:"  # and a SHA-256 in hex. Nothing else starts so
 
@@ -25,7 +27,8 @@ ANSWERS = f"gateway:{FORMAT_VERSION}:"  # and a SHA-256 in hex. Nothing else sta
 def cache_key(request: Request, prompts: Sequence[RawPrompt], model: str, caller: str) -> str:
     """`model` is the profile's fingerprint, and `caller` the identity of the caller's key."""
     payload = {name: value for name, value in request.payload.items() if name not in _DELIVERY}
-    whole = orjson.dumps([request.route, model, caller, prompts, _canonical(payload)])
+    shown = large_json.encoded(prompts) if sum(map(len, prompts)) > _LONG else prompts
+    whole = orjson.dumps([request.route, model, caller, shown, _canonical(payload)])
     return f"{ANSWERS}{hashlib.sha256(whole).hexdigest()}"
 
 
@@ -38,4 +41,6 @@ def _canonical(value: Any) -> Any:
         }
     if isinstance(value, list) and not _NESTED.isdisjoint(map(type, value)):  # not token ids
         return [_canonical(one) if isinstance(one, dict | list) else one for one in value]
+    if isinstance(value, list) and len(value) > _LONG and float not in map(type, value):
+        return large_json.encoded(value)
     return value
