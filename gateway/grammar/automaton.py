@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from gateway.grammar.regex import Chars, Choice, Node, Ranges, Refusal, Repeat, Sequence, invert
+from gateway.grammar.work import spend
 
 _END = 0
 
@@ -47,6 +48,7 @@ class Automaton:
         return "\n".join(rules) + "\n"
 
     def _spend(self, steps: int) -> None:
+        spend(steps)
         self._budget -= steps
         if self._budget < 0:
             raise Refusal(
@@ -121,6 +123,7 @@ class Automaton:
 
 def _members(ranges: list[tuple[int, int]]) -> str:
     merged = invert(invert(ranges))
+    spend(2 * len(merged))
     return "".join(_char(a) if a == b else f"{_char(a)}-{_char(b)}" for a, b in merged)
 
 

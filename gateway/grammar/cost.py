@@ -13,8 +13,10 @@ from itertools import chain
 
 from gateway.grammar.automaton import Automaton
 from gateway.grammar.regex import LAST, Chars, Choice, Node, Ranges, Refusal, Repeat
+from gateway.grammar.work import spend
 
-MAX_SECONDS = 20
+MAX_SECONDS = 10
+MAX_SECONDS_FOR_A_REGEX = 15  # a caller's own has less that it can do without
 
 # Seconds, fitted to outlines-core 0.1.26 with 49,152 tokens. docs/formats.md has measured times.
 _TO_COPY = 130e-6  # a state, into the automaton of the group around it
@@ -29,14 +31,14 @@ _LEAST_LETTERS = 32  # a smaller alphabet is quick for TGI, but counting its sta
 Letters = frozenset[int]  # a letter stands for characters that the automaton treats alike
 
 
-def is_quick(tree: Node) -> bool:
-    return seconds(tree) <= MAX_SECONDS
+def is_quick(tree: Node, limit: float = MAX_SECONDS) -> bool:
+    return seconds(tree, limit) <= limit
 
 
-def seconds(tree: Node) -> float:
+def seconds(tree: Node, limit: float) -> float:
     """All three stages, or infinity as soon as they seem to pass the limit."""
-    building = _TO_COPY * _copies(tree)[1]
-    if building > MAX_SECONDS:
+    building = building_seconds(tree)
+    if building > limit:
         return math.inf
     try:
         automaton = Automaton(tree, _FORWARD_STEPS)
@@ -48,14 +50,19 @@ def seconds(tree: Node) -> float:
         return sum(_TO_SCAN_WIDE if state in wide else _TO_SCAN for state in states)
 
     # Minimising seldom saves over half, so most trees that are too slow need no reversing.
-    reversal = Reversal(automaton, MAX_SECONDS - building - 0.5 * scans(range(automaton.states)))
+    reversal = Reversal(automaton, limit - building - 0.5 * scans(range(automaton.states)))
     if reversal.seconds == math.inf:
         return math.inf
     return building + reversal.seconds + scans(reversal.distinct())
 
 
+def building_seconds(tree: Node) -> float:
+    return _TO_COPY * _copies(tree)[1]
+
+
 def _copies(tree: Node) -> tuple[int, int]:
     """Its length with each repeat written out, and how many states are copied to build it."""
+    spend(1)
     if isinstance(tree, Chars):
         return 1, 1
     if isinstance(tree, Repeat):
@@ -99,8 +106,10 @@ class Reversal:
             sources = defaultdict(list)
             for label, source in chain.from_iterable(map(self._arrivals.__getitem__, state)):
                 sources[label].append(source)
+            spend(3 + sum(map(len, sources.values())) // 5)
             for labels, width in overlaps(frozenset(sources)):
                 earlier = frozenset().union(*map(sources.__getitem__, labels))
+                spend(1 + len(earlier) // 16)
                 if (place := places.setdefault(earlier, len(places))) == len(self._states):
                     self._states.append(earlier)
                     seconds += _TO_FOLLOW * self._alphabet * len(earlier)
@@ -121,6 +130,7 @@ def _letters(classes: set[Ranges]) -> dict[Ranges, Letters]:
     for code in sorted(edges):
         for place in edges[code]:
             inside ^= {place}
+        spend(1 + len(edges[code]) // 4 + len(inside) // 8)
         alphabet.add(frozenset(inside))
     spellings = defaultdict(list)
     for letter, owners in enumerate(alphabet):
@@ -133,6 +143,7 @@ def _overlaps(labels: frozenset[Letters]) -> list[tuple[tuple[Letters, ...], int
     """Each group of labels that share some letters, and how many they share."""
     owners = defaultdict(list)
     for label in labels:
+        spend(1 + len(label) // 8)
         for letter in label:
             owners[letter].append(label)
     return list(Counter(map(tuple, owners.values())).items())

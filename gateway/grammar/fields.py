@@ -4,6 +4,7 @@ import json
 from typing import Any, overload
 
 from gateway import grammar
+from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import unsupported
 from gateway.core.request import Format, Json
 
@@ -52,8 +53,8 @@ def for_llamacpp(format: Format) -> Json:
 
 def for_ollama(format: Format) -> Json:
     """It cuts a grammar at four times its schema's length, and its runner dies of that."""
-    for detailed in (True, False):
-        schema = grammar.backend_schema(format, detailed)
+    for detailed, levels in ((True, None), (False, None), (False, 3), (False, 1)):
+        schema = grammar.backend_schema(format, detailed, levels)
         if (size := _grammar_size(schema)) <= _MOST_GRAMMAR_BYTES:
             padding = {"$comment": " " * (size // 4)} if size > _LEAST_GRAMMAR_BYTES else {}
             return {"format": schema | padding}
@@ -66,6 +67,7 @@ def _grammar_size(node: Any, path: int = 0) -> int:
         return sum(_grammar_size(one, path + 4) for one in node)
     if not isinstance(node, dict):
         return 16 + 4 * len(str(node).encode())
+    checkpoint()
     size = 2048 * len(node.keys() & _BOUNDS)
     if node.get("additionalProperties") and isinstance(node.get("properties"), dict):
         size += 32 * sum(map(len, node["properties"]))  # the rule for keys that are none of these

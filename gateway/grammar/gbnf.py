@@ -4,13 +4,16 @@ llguidance makes one token of each rule that is free of recursion, and takes the
 without going back. So a rule here is always a whole value, or the rest of an object from a key.
 """
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Any
 
 from gateway.core.request import Json
 from gateway.grammar import keys, numbers, regex, strings, structure
 from gateway.grammar.prune import target
 from gateway.grammar.regex import EMPTY, Chars, Choice, Node, Repeat, Sequence, quantifier
+from gateway.grammar.work import spend
 
 _COMMA = '"," " "?'
 _BACKSLASH = regex.text("\\")
@@ -20,6 +23,7 @@ _MAX_CHAIN = 64  # optional properties kept in order; an engine's parser recurse
 # xgrammar reads its vocabulary once for each letter that other keys are compared with. Past the
 # first of these totals fewer letters are compared; past the second, only as keys are written.
 _FEW_LETTERS, _MANY_LETTERS = 150, 1000
+_PLAIN = re.compile(r"[ !#-\[\]-~]*")  # a string that JSON and GBNF both write as it is
 _ANY: Json = {"anyOf": [*structure.SCALARS, structure.FREE_ARRAY, structure.FREE_OBJECT]}
 
 
@@ -49,19 +53,22 @@ class _GbnfWriter:
     def __init__(self, llamacpp: bool) -> None:
         self._llamacpp = llamacpp
         self._letters = 0
+        self._scalars: dict[str, str] = {}
         self.rules: dict[str, str] = {}  # names by body, so that equal parts are written once
         self.uses_any = False
         self.has_rivals = False  # whether two branches of a union may open with one bracket
 
     def _rule(self, body: str) -> str:
+        spend(1 + len(body) // 50)
         return self.rules.setdefault(body, f"r{len(self.rules)}")
 
     def value(self, node: Json) -> str:
+        spend(3)
         if "$ref" in node:
             return target(node["$ref"])
         if "enum" in node:
             scalars, others = structure.split_enum(node)
-            words = [self._token(regex.either(map(strings.literal, scalars)))] if scalars else []
+            words = [self._words(scalars)] if scalars else []
             return self._union(others, words)
         if "anyOf" in node:
             return self._union(node["anyOf"], [])
@@ -73,12 +80,25 @@ class _GbnfWriter:
                 return self._rule(self._object(node))
             case "array":
                 return self._rule(f'"[" {self._items(node)} "]"{_SPLIT}')
-            case "string":
-                return self._string(node)
-            case "integer" | "number":
-                return self._token(numbers.number(node))
-            case kind:
-                return self.value({"enum": structure.WORDS[kind]})
+            case _:
+                if (key := structure.spelling(node)) not in self._scalars:
+                    self._scalars[key] = self._scalar(node)
+                return self._scalars[key]
+
+    def _scalar(self, node: Json) -> str:
+        if node["type"] == "string":
+            return self._string(node)
+        if node["type"] in structure.WORDS:
+            return self.value({"enum": structure.WORDS[node["type"]]})
+        return self._token(numbers.number(node))
+
+    def _words(self, values: list[Any]) -> str:
+        """Names and enums are most of a large grammar, so the plain ones need no tree."""
+        if not all(isinstance(one, str) and _PLAIN.fullmatch(one) for one in values):
+            return self._token(regex.either(map(strings.literal, values)))
+        words = [f'"\\"{one}\\""' for one in dict.fromkeys(values)]
+        spend(sum(2 + len(word) // 16 for word in words))
+        return words[0] if len(words) == 1 else self._rule(f"({' | '.join(words)})")
 
     def _union(self, options: list[Json], words: list[str]) -> str:
         brackets = [bracket for option in options for bracket in _openers(option)]
@@ -119,12 +139,12 @@ class _GbnfWriter:
         for needed, names in groupby(named, required.__contains__):
             run = [(name, named[name]) for name in names]
             if not needed and len(named) - len(required) > _MAX_CHAIN:
-                members = [self._member(*group) for group in structure.grouped(run)]
+                members = [self._member(self._words(k), v) for k, v in structure.grouped(run)]
                 choice = f"({' | '.join(members)})"
                 choice = self._rule(choice) if self._llamacpp else choice
                 yield f"{choice} {_more(choice, 0, None)}", False
                 continue
-            members = [self._member(strings.literal(name), one) for name, one in run]
+            members = [self._member(self._words([name]), one) for name, one in run]
             if needed:
                 yield f" {_COMMA} ".join(members), True
             else:
@@ -133,7 +153,7 @@ class _GbnfWriter:
     def _others(self, node: Json) -> str:
         names = list(node.get("properties", ()))
         other = self._other_key(names) if structure.is_open(node) else EMPTY
-        kinds = [self._member(key, one) for key, one in structure.unnamed(node, other)]
+        kinds = [self._member(self._token(key), one) for key, one in structure.unnamed(node, other)]
         if not kinds or node.get("maxProperties") == 0:
             return ""
         member = f"({' | '.join(kinds)})"
@@ -147,8 +167,8 @@ class _GbnfWriter:
             return keys.short_other_key(names, 16)
         return keys.other_key(names, 16 if self._letters <= _FEW_LETTERS else 4)
 
-    def _member(self, key: Node, value: Json) -> str:
-        return f'{self._token(key)} ":" " "? {self.value(value)}'
+    def _member(self, key: str, value: Json) -> str:
+        return f'{key} ":" " "? {self.value(value)}'
 
     def _string(self, node: Json) -> str:
         """xgrammar takes a quarter of a second for each token under a count of escapable
@@ -162,6 +182,7 @@ class _GbnfWriter:
         quote = self._spell(strings.QUOTE)
         rest = self._token(keys.REST) if most is None else quote
         for place in reversed(range(least if most is None else most)):
+            spend(1)
             ways = [f"{bare} {rest}", f"{self._rule(escape)} {rest}", *[quote] * (place >= least)]
             rest = self._rule(" | ".join(ways))
         return self._rule(f"{quote} {rest}")
@@ -172,6 +193,7 @@ class _GbnfWriter:
         return self._rule(self._spell(node))
 
     def _spell(self, node: Node) -> str:
+        spend(3)
         match node:
             case Chars(ranges):
                 return _quoted([node]) if _is_char(node) else _class(ranges)
@@ -235,6 +257,7 @@ def _is_char(node: Node) -> bool:
 
 
 def _quoted(chars: list[Node]) -> str:
+    spend(len(chars))
     plain = "".join(chr(char.ranges[0][0]) for char in chars if isinstance(char, Chars))
     return '"' + plain.replace("\\", "\\\\").replace('"', '\\"') + '"'
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from gateway.grammar.regex import EMPTY, Chars, Node, Repeat, either, invert, text, then
 from gateway.grammar.strings import CHAR, NEEDS_ESCAPE, QUOTE, STRING, unwritable
+from gateway.grammar.work import spend
 
 REST = then(Repeat(CHAR, 0, None), QUOTE)
 
@@ -35,6 +36,7 @@ def early_other_key(names: Iterable[str], depth: int) -> Node:
     spelled = _spelled(names)
     ways = _ways(spelled, depth, EMPTY, None)
     for name in sorted(name for name in spelled if len(name) >= depth):
+        spend(len(spelled) // 8)
         longer = (one[len(name)] for one in spelled if one != name and one.startswith(name))
         ways.append(then(text(name), _but(longer)))
     starts = {name[:length] for name in spelled for length in range(depth + 1)} - spelled
@@ -51,7 +53,9 @@ def unlike(names: Iterable[str], others: Iterable[str], depth: int) -> list[str]
 
 def _spelled(names: Iterable[str]) -> set[str]:
     texts = (json.dumps(name, ensure_ascii=False)[1:-1] for name in names)
-    return {name for name in texts if not any(map(unwritable, name))}
+    spelled = set(texts)
+    spend(sum(4 + len(name) // 8 for name in spelled))
+    return {name for name in spelled if not any(map(unwritable, name))}
 
 
 def _but(chars: Iterable[str]) -> Node:
@@ -62,6 +66,7 @@ def _ways(names: set[str], depth: int, rest: Node | None, end: Node | None) -> l
     """`rest` follows a character that no name has there, and `end` a key that is no name."""
     ways = [] if end is None or "" in names else [end]
     longer = sorted(filter(None, names))
+    spend(2 + len(longer))
     if longer and not depth:
         lasts = sorted({name[-1] for name in longer})
         endings = [_but(lasts)]

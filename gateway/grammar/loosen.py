@@ -12,13 +12,16 @@ from typing import Any, TypeGuard
 from gateway.core.request import Json
 from gateway.grammar import merge, strings
 from gateway.grammar.merge import as_dict
+from gateway.grammar.patterns import patterns
 from gateway.grammar.prune import Part, pruned
-from gateway.grammar.schema import patterns, resolve
+from gateway.grammar.survey import resolve
+from gateway.grammar.work import Exhausted, Meter, spend
 
 ANY: Json = {}
 MAX_COUNT = strings.MAX_COUNT
 _MAX_BOUND = 1e19  # a number has at most 20 digits in any case
 _BUDGET = 2_000_000  # about the characters read and written; past it, parts are left free
+_PATTERN_STEPS = 300_000  # past them, patterns are left to the check
 _MAX_DEPTH = 24
 _FEW_PROPERTIES = 8
 _SHORT = 800  # characters
@@ -45,6 +48,7 @@ class _Loosener:
         self._small = _count_properties(root) <= _FEW_PROPERTIES and len(str(root)) <= _SHORT
         self._published = bool(root.keys() & {"$schema", "$id", "id"})
         self._left = _BUDGET
+        self._patterns = Meter(_PATTERN_STEPS)
         self._names: dict[int, str] = {}
         self._targets: list[tuple[str, Any]] = []
 
@@ -56,9 +60,19 @@ class _Loosener:
         root = self._visit(top, 0)
         # The list grows as it is read.
         definitions = {name: self._visit(target, 0) for name, target in self._targets}
+        spend(self._patterns.spent)
         return pruned(root, definitions)
 
+    def _steers(self, pattern: str) -> bool:
+        try:
+            with self._patterns:
+                spend(1)
+                return strings.searched(pattern) is not None
+        except Exhausted:
+            return False
+
     def _reference(self, ref: str) -> Json:
+        spend(3 + len(ref) // 8)
         target = resolve(self._root, ref)
         if id(target) not in self._names:
             self._names[id(target)] = f"d{len(self._names)}"
@@ -89,6 +103,7 @@ class _Loosener:
         return merged
 
     def _visit(self, schema: Any, depth: int) -> Part:
+        spend(10)
         self._left -= 50
         node = as_dict(schema)
         if self._left < 0 or depth > _MAX_DEPTH:
@@ -111,6 +126,7 @@ class _Loosener:
         return _either([self._typed(node, kind, depth + 1) for kind in types])
 
     def _union(self, node: Json, key: str, depth: int) -> Part:
+        spend(len(node) * len(node[key]) // 8)
         shared = {name: value for name, value in node.items() if name != key}
         options = []
         for option in node[key]:
@@ -126,7 +142,7 @@ class _Loosener:
         elif kind == "array":
             kept = self._array(node, depth)
         elif kind == "string":
-            kept = _string(node)
+            kept = _string(node, "pattern" in node and self._steers(node["pattern"]))
         else:
             kept = _bounds(node, kind == "integer") if kind in ("integer", "number") else {}
         return False if kept is None else {"type": kind} | kept
@@ -141,7 +157,7 @@ class _Loosener:
             extra = False
         if every := next((key for key in keyed if _EVERY_KEY.fullmatch(key)), None):
             extra, keyed = keyed[every], {}
-        if not all(map(strings.searched, keyed)):
+        if not all(map(self._steers, keyed)):
             extra, keyed = {"anyOf": [extra, *keyed.values()]}, {}
         properties = {name: self._visit(one, depth) for name, one in (named | undeclared).items()}
         kept: Json = {"properties": properties} if properties else {}
@@ -196,9 +212,9 @@ def _needs_more(node: Json, named: int) -> bool:
 
 def _cost(node: Json) -> int:
     copied = [node.get(key) for key in ("enum", "required")]
-
-    compiled = sum(2000 + 10 * len(pattern) for pattern in patterns(node))
-    return len(str([copied, *node, *node.get("properties", ())])) + compiled
+    length = len(str([copied, *node, *node.get("properties", ())]))
+    spend(3 + length // 20)
+    return length + sum(100 + 5 * len(pattern) for pattern in patterns(node))
 
 
 def _either(options: list[Part]) -> Part:
@@ -217,6 +233,7 @@ def _types(node: Json) -> list[str]:
 
 
 def _values(node: Json, types: list[str]) -> list[Any]:
+    spend(len(node["enum"]))
     values = [value for value in node["enum"] if merge.allows(types, merge.kind_of(value))]
     banned = as_dict(node.get("not"))
     if banned.keys() in ({"enum"}, {"const"}):
@@ -256,10 +273,10 @@ def _is_number(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float)
 
 
-def _string(node: Json) -> Json | None:
+def _string(node: Json, with_pattern: bool) -> Json | None:
     counts = _counts(node, "minLength", "maxLength")
     if counts is None:
         return None
-    if "pattern" in node and strings.searched(node["pattern"]):
+    if with_pattern:
         counts["pattern"] = node["pattern"]
     return counts | ({"format": node["format"]} if node.get("format") in strings.FORMATS else {})

@@ -3,6 +3,7 @@
 from typing import Any
 
 from gateway.core.request import Json
+from gateway.grammar.work import spend
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 NEVER: Json = {"not": {}}
@@ -35,6 +36,7 @@ def among(values: list[Any], others: list[Any], wanted: bool = True) -> list[Any
     """The values that are, or are not, in `others`. To Python alone, true is 1."""
 
     def key(value: Any) -> Any:
+        spend(1)
         if isinstance(value, dict):
             return frozenset((name, key(one)) for name, one in value.items())
         return kind_of(value), tuple(map(key, value)) if isinstance(value, list) else value
@@ -46,6 +48,7 @@ def among(values: list[Any], others: list[Any], wanted: bool = True) -> list[Any
 def both(first: Json, second: Json) -> Json:
     """Neither has a $ref or an allOf of its own. Where two keywords clash, one is kept."""
     merged = first | second
+    spend(3 + len(merged) // 8)
     for key in first.keys() & second.keys():
         merged[key] = _keyword(key, first[key], second[key])
         if key in ("anyOf", "oneOf"):

@@ -6,6 +6,7 @@ from math import inf
 
 from gateway.core.request import Json
 from gateway.grammar.regex import EMPTY, Chars, Node, Repeat, either, maybe, parse, text, then
+from gateway.grammar.work import spend
 
 MAX_DIGITS = 20  # before the point, and after it: a 64-bit integer has no more
 
@@ -61,6 +62,7 @@ def _run(least: int, most: int | None) -> Node:
 def _same_length(low: str, high: str) -> Node:
     if not low:
         return EMPTY
+    spend(5)
     first, last, rest = int(low[0]), int(high[0]), len(low) - 1
     if first == last:
         return then(text(low[0]), _same_length(low[1:], high[1:]))
@@ -133,6 +135,7 @@ class _Speller:
 
     def _more(self, low: _End, high: _End | None) -> list[Node]:
         """Fractions of one digit or more."""
+        spend(20)
         if high and not high.fraction:
             return [Repeat(text("0"), 1, self._digits)] if _may_end(low, high) else []
         if high is None and not low.fraction:

@@ -7,6 +7,7 @@ import re
 
 from gateway.core.request import Json
 from gateway.grammar import regex, strings, structure
+from gateway.grammar.work import spend
 
 _MAX_BOUND = 2**31 - 2  # older llama.cpp reads bounds as 32-bit integers
 # Beside other keys, the converter writes names into classes without escaping them.
@@ -31,6 +32,7 @@ class _SchemaWriter:
         self._detailed = detailed
 
     def value(self, node: Json) -> Json:
+        spend(4 + len(node.get("enum", ())) // 4)
         if key := next((key for key in ("$ref", "enum") if key in node), None):
             return {key: node[key]}
         if "anyOf" in node:
@@ -76,7 +78,9 @@ class _SchemaWriter:
         options: list[Json] = []
         if fixed or rest is False:
             lengths = range(least, len(fixed) + 1)
-            nested = any("prefixItems" in str(item) for item in fixed)  # copies would multiply
+            nested = any(
+                "prefixItems" in structure.spelling(item) for item in fixed
+            )  # copies would multiply
             options = [self._tuple(fixed[:n]) for n in (lengths[-1:] if nested else lengths)]
             least = max(least, len(fixed) + 1)
         if rest is not False:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from gateway.core.request import Json
+from gateway.grammar.work import spend
 
 Part = Json | Literal[False]
 
@@ -27,6 +28,7 @@ def pruned(root: Part, definitions: dict[str, Part]) -> Json:
 
 
 def _prune(node: Part, alive: set[str]) -> Part:
+    spend(2)
     if node is False:
         return False
     if "$ref" in node:

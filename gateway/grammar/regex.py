@@ -9,6 +9,8 @@ from functools import cache, lru_cache
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
+from gateway.grammar.work import spend
+
 MAX_LENGTH = 10_000
 MAX_NESTING = 32
 MAX_COUNT = 1000  # RE2's limit, for one repeat and for the product of nested ones
@@ -54,7 +56,9 @@ EMPTY = Sequence(())
 def invert(ranges: Iterable[tuple[int, int]]) -> Ranges:
     """All other characters, sorted and merged. Surrogates are not characters."""
     gaps, start = [], 0
-    for low, high in sorted([*ranges, (0xD800, 0xDFFF), (LAST + 1, LAST + 1)]):
+    listed = [*ranges, (0xD800, 0xDFFF), (LAST + 1, LAST + 1)]
+    spend(1 + len(listed) // 2)
+    for low, high in sorted(listed):
         if low > start:
             gaps.append((start, low - 1))
         start = max(start, high + 1)
@@ -76,6 +80,7 @@ def _one(char: str) -> Chars:
 
 def then(*nodes: Node) -> Node:
     parts = [p for node in nodes for p in (node.parts if isinstance(node, Sequence) else [node])]
+    spend(2 + len(parts) // 3)
     return parts[0] if len(parts) == 1 else Sequence(tuple(parts))
 
 
@@ -86,6 +91,7 @@ def maybe(node: Node) -> Node:
 def either(nodes: Iterable[Node]) -> Node:
     """One of the nodes. No branch is left empty, which some engines cannot parse."""
     given = list(nodes)
+    spend(2 + 3 * len(given))
     parts: list[Node] = []
     for node in given:
         # Only neighbours are compared, since an enum may have thousands of values.
@@ -118,6 +124,7 @@ def parse(pattern: str, anywhere: bool = False) -> Node:
         raise Refusal(f"it is longer than {MAX_LENGTH} characters")
     if re.search(r"\[:\^?[a-z]+:\][^\[]*\]", pattern):
         raise Refusal("a POSIX class such as [:alpha:] is not supported; list the characters")
+    spend(10 + 3 * len(pattern))
     try:
         parsed = _parser.parse(pattern)
     except (re.error, OverflowError, ValueError) as error:
@@ -229,11 +236,13 @@ def _other_cases(ranges: Ranges) -> Iterable[tuple[int, int]]:
     pairs = _case_pairs()
     for low, high in ranges:
         inside = pairs[bisect_left(pairs, (low, 0)) : bisect_left(pairs, (high + 1, 0))]
+        spend(len(inside) // 8)
         yield from ((other, other) for _, other in inside if not low <= other <= high)
 
 
 def emit(node: Node) -> str:
     """Only plain groups, classes and \\xHH: no flags or shorthands, whose meanings differ."""
+    spend(1)
     match node:
         case Chars(ranges):
             return _class(ranges)
@@ -260,6 +269,7 @@ def _class(ranges: Ranges) -> str:
     listed = _spelled(ranges)
     if not listed:
         return r"([^\x0A]|[\x0A])"
+    spend(2 + 2 * len(listed))
     body = "".join(_char(a) if a == b else f"{_char(a)}-{_char(b)}" for a, b in listed)
     # xgrammar 0.2 reads every hex digit after \x, not only two.
     body = re.sub(r"(?<=\\x..)[0-9A-Fa-f]+", lambda run: _escaped(run[0]), body)

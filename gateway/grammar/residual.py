@@ -7,14 +7,13 @@ from gateway.grammar.regex import (
     Chars,
     Choice,
     Node,
-    Refusal,
     Repeat,
     Sequence,
     either,
     then,
 )
+from gateway.grammar.work import spend
 
-_BUDGET = 2_000_000  # steps; only an ambiguous pattern takes more than a few for each new place
 _DONE = 0
 
 State = frozenset[int]
@@ -40,7 +39,6 @@ class _Stacks:
         self._frames: list[tuple[Node, int, int]] = [(EMPTY, 0, _DONE)]
         self._numbers: dict[tuple[int, int, int], int] = {}
         self._readers: dict[State, list[tuple[Chars, int]]] = {}
-        self._left = _BUDGET
 
     def push(self, node: Node, done: int, below: int) -> int:
         if isinstance(node, Sequence) and done == len(node.parts):
@@ -57,17 +55,12 @@ class _Stacks:
     def read(self, state: State, code: int) -> State:
         if state not in self._readers:
             self._readers[state] = self._unfold(state)
-        self._spend(len(self._readers[state]))
+        spend(sum(1 + len(chars.ranges) // 16 for chars, _ in self._readers[state]))
         return frozenset(
             below
             for chars, below in self._readers[state]
             if any(low <= code <= high for low, high in chars.ranges)
         )
-
-    def _spend(self, steps: int) -> None:
-        self._left -= steps
-        if self._left < 0:
-            raise Refusal("it matches the text so far in too many ways")
 
     def _unfold(self, state: State) -> list[tuple[Chars, int]]:
         """Each class that can read the next character, with the stack that then remains."""
@@ -75,6 +68,7 @@ class _Stacks:
         while pending:
             if (stack := pending.pop()) in seen:
                 continue
+            spend(2)
             seen.add(stack)
             node, done, below = self._frames[stack]
             match node:
@@ -87,7 +81,6 @@ class _Stacks:
                 case Repeat(part, least, _):
                     pending.append(self.push(part, 0, self.push(node, done + 1, below)))
                     pending += [below] if done >= least else []
-        self._spend(len(seen))
         return readers
 
     def joined(self, state: State) -> Node:
@@ -95,6 +88,7 @@ class _Stacks:
         above: defaultdict[int, set[int]] = defaultdict(set)
         for stack in state:
             while stack != _DONE:
+                spend(1)
                 below = self._frames[stack][2]
                 above[below].add(stack)
                 stack = below

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import groupby
 
 from gateway.core.request import Json
@@ -10,6 +9,7 @@ from gateway.grammar import keys, numbers, regex, strings, structure
 from gateway.grammar.merge import TYPES
 from gateway.grammar.regex import EMPTY, Chars, Node, Repeat, either, maybe, text, then
 from gateway.grammar.structure import COLON, COMMA
+from gateway.grammar.work import constant, spend
 
 Inside = Callable[[Json], Node]  # writes a value that an object or array holds
 
@@ -27,14 +27,14 @@ _ROUGH = r'[-+.0-9Eaeflnrstu]|[,:] ?|"([^"\\\x00-\x1F]|\\["\\/bfnrtu])*"'
 _ROUGH_CHAR = regex.parse(r'[^"\\\x00-\x1F]|\\["\\/bfnrtu]')
 
 
-@cache
+@constant
 def _rough(opener: str, closer: str, depth: int) -> Node:
     inner = [_rough(r"[\[{]", r"[\]}]", depth - 1)] if depth > 1 else []
     inside = Repeat(either([regex.parse(_ROUGH), *inner]), 0, None)
     return then(regex.parse(opener), inside, regex.parse(closer))
 
 
-@cache
+@constant
 def of_types(kinds: frozenset[str], depth: int = FREE_DEPTH) -> Node:
     """The smallest regex that binds a value's type."""
     options = [strings.STRING] if "string" in kinds else []
@@ -49,7 +49,7 @@ def of_types(kinds: frozenset[str], depth: int = FREE_DEPTH) -> Node:
     return either(options)
 
 
-@cache
+@constant
 def free(kind: str, levels: int) -> Node:
     """Any object or array, exact for so many levels."""
     inner = of_types(_ALL)
@@ -69,7 +69,7 @@ def _braced(inside: Node) -> Node:
     return then(text("{"), inside, text("}"))
 
 
-@cache
+@constant
 def anything() -> Node:
     return either([of_types(_SCALAR), free("array", 1), free("object", 1)])
 
@@ -80,6 +80,7 @@ def rough_escapes(tree: Node) -> Node:
     They take more states than the rest of a string. Read backwards they take far more, since any
     four hex digits may turn out to be an escape.
     """
+    spend(1)
     if isinstance(tree, Chars):
         return tree
     if not isinstance(tree, Repeat):
@@ -174,6 +175,7 @@ class LeanObject:
 
     def __init__(self, node: Json, kept: set[str], grouped: bool, unnamed: Node | None) -> None:
         named = structure.named(node)
+        spend(5 + len(named))
         required = kept.intersection(node.get("required", ()))
         optional = [name for name in node.get("properties", ()) if name not in required]
         apart = [name for name in optional if name in kept or name not in named]
@@ -191,7 +193,9 @@ class LeanObject:
                 self._steps += [([(strings.literal(k), v)], needed, 1) for k, v in members]
             else:
                 dropped: list[tuple[Node, Json]] = [(other_key, {})] * (len(members) < len(run))
-                self._steps.append((structure.grouped(members) + dropped, 0, None))
+                groups = structure.grouped(members)
+                alike = [(either(map(strings.literal, k)), value) for k, value in groups]
+                self._steps.append((alike + dropped, 0, None))
         others = structure.unnamed(node, other_key)
         self._unnamed = unnamed or rough_value()
         if sparing:

@@ -8,6 +8,8 @@ from typing import Any
 from gateway.core.request import Json
 from gateway.grammar import regex
 from gateway.grammar.automaton import Automaton
+from gateway.grammar.memory import remembered
+from gateway.grammar.patterns import split_lookaheads
 from gateway.grammar.regex import (
     EMPTY,
     Chars,
@@ -21,9 +23,11 @@ from gateway.grammar.regex import (
     text,
     then,
 )
-from gateway.grammar.schema import split_lookaheads
+from gateway.grammar.work import Exhausted, Meter, constant, spend
 
 MAX_COUNT = 500  # llama.cpp b9222 drops a grammar in which one repeat makes 2,000 rules
+_FEW_RANGES = 8
+_STEPS_FOR_A_PATTERN = 60_000
 
 QUOTE = text('"')
 NEEDS_ESCAPE = ((0, 31), (34, 34), (92, 92))
@@ -53,10 +57,21 @@ FORMATS = SHAPES | {
 }
 
 
-@lru_cache(maxsize=1024)
 def _spelled(ranges: regex.Ranges) -> Node:
     """One of these characters inside a JSON string."""
+    if len(ranges) <= _FEW_RANGES:
+        return _spelled_often(ranges)
+    spend(2 * len(ranges))
+    return _spell(ranges)
 
+
+@lru_cache(maxsize=512)  # about 1 MiB
+def _spelled_often(ranges: regex.Ranges) -> Node:
+    with Meter():  # the steps must not depend on what is cached
+        return _spell(ranges)
+
+
+def _spell(ranges: regex.Ranges) -> Node:
     def has(code: int) -> bool:
         return any(low <= code <= high for low, high in ranges)
 
@@ -77,6 +92,7 @@ STRING = then(QUOTE, Repeat(CHAR, 0, None), QUOTE)
 
 
 def _escaped(node: Node) -> Node:
+    spend(2)
     match node:
         case Chars(ranges):
             return _spelled(ranges)
@@ -100,7 +116,7 @@ def contents(node: Json) -> Node:
     return _escaped(_sized(body or Repeat(regex.ANY_CHAR, 0, None), least, most))
 
 
-@lru_cache
+@constant
 def _format(name: str) -> Node:
     return regex.parse(FORMATS[name])
 
@@ -121,16 +137,18 @@ def _sized(body: Node, least: int, most: int | None) -> Node:
     return then(*parts)
 
 
-@lru_cache(maxsize=512)
+@remembered
 def searched(pattern: str) -> Node | None:
     """The texts in which a schema's pattern is found, or None if an engine might not survive it."""
+    meter = Meter(_STEPS_FOR_A_PATTERN)
     try:
-        tree = regex.parse(split_lookaheads(pattern)[1], anywhere=True)
-        if _measure(tree)[1] > MAX_COUNT or Automaton(tree, 30_000).ambiguity > 16:
-            return None
-    except regex.Refusal:
-        return None
-    return tree
+        with meter:
+            tree = regex.parse(split_lookaheads(pattern)[1], anywhere=True)
+            is_safe = _measure(tree)[1] <= MAX_COUNT and Automaton(tree, 30_000).ambiguity <= 16
+    except (regex.Refusal, Exhausted):
+        is_safe = False
+    spend(meter.spent)
+    return tree if is_safe else None
 
 
 def _measure(node: Node) -> tuple[int, float]:
@@ -153,6 +171,7 @@ def literal(value: Any) -> Node:
     """A string, number, boolean or null. Some tokenizers can write `é` only as `\\u00e9`."""
     if isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0:
         return then(text(str(int(value))), maybe(text(".0")))
+    spend(8 + (len(value) if isinstance(value, str) else 0))
     spellings = [json.dumps(value, ensure_ascii=False), json.dumps(value)]
     return either(text(one) for one in spellings if not any(map(unwritable, one)))
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from gateway.core.request import Json
 from gateway.grammar import strings
-from gateway.grammar.regex import EMPTY, Node, Repeat, either, maybe, text, then
+from gateway.grammar.regex import EMPTY, Node, Repeat, maybe, text, then
+from gateway.grammar.work import spend
 
 # The only blanks are one after a comma and one after a colon, so a model cannot get stuck in them.
 BLANK = maybe(text(" "))
@@ -39,6 +40,7 @@ def items(fixed: list[Node], rest: Node | None, least: int, most: int | None) ->
 
 def named(node: Json) -> dict[str, Json]:
     """The properties that an object may have."""
+    spend(1 + len(node.get("properties", ())) // 8)
     return {name: one for name, one in node.get("properties", {}).items() if one is not False}
 
 
@@ -51,12 +53,19 @@ def unnamed(node: Json, other_key: Node) -> list[tuple[Node, Json]]:
     return kinds
 
 
-def grouped(members: list[tuple[str, Json]]) -> list[tuple[Node, Json]]:
-    """The keys that go with each different value."""
+def spelling(node: Json) -> str:
+    """The same for equal nodes."""
+    written = str(node)
+    spend(1 + len(written) // 40)
+    return written
+
+
+def grouped(members: list[tuple[str, Json]]) -> list[tuple[list[str], Json]]:
+    """The names that go with each different value."""
     groups: dict[str, tuple[list[str], Json]] = {}
     for name, value in members:
-        groups.setdefault(str(value), ([], value))[0].append(name)
-    return [(either(map(strings.literal, names)), value) for names, value in groups.values()]
+        groups.setdefault(spelling(value), ([], value))[0].append(name)
+    return list(groups.values())
 
 
 def contents(node: Json) -> list[Json]:
@@ -77,14 +86,18 @@ def united(objects: list[Json]) -> Json:
         for name, value in named(one).items():
             options.setdefault(name, []).append(value)
     properties = {name: _any_of(values) for name, values in options.items()}
-    required = [n for n in options if all(n in one.get("required", ()) for one in objects)]
+    spend(sum(map(len, options.values())))
+    always = set(options).intersection(*(one.get("required", ()) for one in objects))
+    required = [name for name in options if name in always]
     closed = not any(is_open(one) or "patternProperties" in one for one in objects)
     extra: Json = {"additionalProperties": False if closed else {}}
     return {"type": "object", "properties": properties, "required": required} | extra
 
 
 def _any_of(options: list[Json]) -> Json:
-    flat = list({str(one): one for part in options for one in part.get("anyOf", [part])}.values())
+    flat = list(
+        {spelling(one): one for part in options for one in part.get("anyOf", [part])}.values()
+    )
     if all("enum" in one for one in flat):
         return {"enum": [value for one in flat for value in one["enum"]]}
     return {} if {} in flat else {"anyOf": flat} if len(flat) > 1 else flat[0]
@@ -92,6 +105,7 @@ def _any_of(options: list[Json]) -> Json:
 
 def exactly(value: Any) -> Json:
     """The outline of one value, which lets blanks into an array or an object."""
+    spend(2)
     if isinstance(value, list):
         fixed = [exactly(one) for one in value]
         return {"type": "array", "prefixItems": fixed, "items": False, "minItems": len(fixed)}
@@ -104,6 +118,7 @@ def exactly(value: Any) -> Json:
 
 def split_enum(node: Json) -> tuple[list[Any], list[Json]]:
     """Its scalars, and the outlines of its other values."""
+    spend(len(node["enum"]) // 2)
     scalars = [value for value in node["enum"] if not isinstance(value, dict | list)]
     return scalars, [exactly(value) for value in node["enum"] if isinstance(value, dict | list)]
 

@@ -9,12 +9,14 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import accumulate
 
 from gateway.core.request import Json
 from gateway.grammar import cost, regex, shapes, strings, structure
 from gateway.grammar.merge import kind_of, types_of
 from gateway.grammar.prune import target
 from gateway.grammar.regex import EMPTY, Chars, Node, Repeat, either
+from gateway.grammar.work import spend
 
 _ROOM = 2600  # characters to match, with each count written out
 _LEAST_ROOM = 150
@@ -22,6 +24,8 @@ _SHRINK = 0.85
 _MAX_DEPTH = 12  # of what the schema describes; following a $ref into itself counts as three
 _UNNAMED_DEPTH = 5  # of the brackets under an inner object's other keys, where room is short
 _WIDE = 3  # the cost of a class that most of a vocabulary matches
+_HOPELESS = 8 * _ROOM
+_TOO_LARGE = Repeat(regex.ANY_CHAR, _HOPELESS, _HOPELESS)  # stands for what no room can hold
 
 
 def json_tree(outline: Json) -> Node:
@@ -79,6 +83,7 @@ class _RegexWriter:
         return self._sizes[id(tree)][1]
 
     def _kinds(self, node: Json) -> frozenset[str]:
+        spend(2 + len(node.get("enum", ())) // 2)
         if "$ref" in node:
             return self._kinds(self._definitions[target(node["$ref"])])
         if "anyOf" in node:
@@ -111,7 +116,8 @@ class _RegexWriter:
         return tree
 
     def whole(self, node: Json, depth: int) -> Node:
-        """All that a regex can say of the node, whatever its size."""
+        """All that a regex can say of the node, unless that is far more than any room."""
+        spend(1)
         if (id(node), depth) not in self._wholes:
             self._wholes[id(node), depth] = node, self._whole(node, depth)
         return self._wholes[id(node), depth][1]
@@ -119,6 +125,8 @@ class _RegexWriter:
     def _whole(self, node: Json, depth: int) -> Node:
         if "$ref" in node:
             return self._followed(node["$ref"], depth, self.whole)
+        if self._is_hopeless(node, depth):
+            return _TOO_LARGE
         if "enum" in node:
             scalars, others = structure.split_enum(node)
             inner = [self.whole(other, depth) for other in others]
@@ -139,6 +147,19 @@ class _RegexWriter:
         if kind == "array":
             return shapes.array(node, inside, True)
         return shapes.exact_object(node, inside, self._unnamed(depth))
+
+    def _is_hopeless(self, node: Json, depth: int) -> bool:
+        """Stops at the first part that shows it."""
+        if "enum" in node:
+            sizes: Iterable[int] = (len(str(value)) + 2 for value in node["enum"])
+        elif "anyOf" in node:
+            sizes = (self.size(self.whole(option, depth)) for option in node["anyOf"])
+        elif depth <= _MAX_DEPTH:
+            members = structure.named(node).items()
+            sizes = (len(name) + self.size(self.whole(one, depth + 1)) for name, one in members)
+        else:
+            return False
+        return any(total > _HOPELESS for total in accumulate(sizes))
 
     def _unnamed(self, depth: int) -> Node | None:
         """The free value of a key beside an object's properties, where little is spent on those."""
@@ -218,6 +239,7 @@ class _RegexWriter:
         floors = [self.size(self._least(one)) for one in values]
 
         def taken(share: int) -> int:
+            spend(1 + len(values) // 3)
             return sum(min(want, max(share, low)) for want, low in zip(wants, floors, strict=True))
 
         if taken(0) > room:

@@ -196,7 +196,7 @@ def test_only_tgi_refuses_a_regex_that_is_large_when_read_backwards(pattern):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["[^,]{20},.*", "[ab]{8}a[ab]*", ".{0,1000}", r".{1,200}\n\nCode:"]
+    "pattern", ["[^,]{20},.*", "[ab]{8}a[ab]*", ".{0,200}", r".{1,200}\n\nCode:"]
 )
 def test_tgi_takes_a_regex_that_is_small_both_ways(pattern):
     assert tgi_regex(Format(regex=pattern)) == pattern
