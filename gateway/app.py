@@ -1,6 +1,7 @@
 """One gateway: its parts wired together, the tasks that watch its backends, and its settings."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -18,7 +19,7 @@ from gateway.api.openai.common import error_body
 from gateway.api.routes import routes_for
 from gateway.api.service import Service, State
 from gateway.cache.stores import MemoryStore, RedisStore
-from gateway.catalog import Catalog, stranded
+from gateway.catalog import Catalog, is_answering, stranded
 from gateway.config.changes import with_keys_of
 from gateway.config.settings import Settings
 from gateway.core.errors import SetupError
@@ -38,7 +39,8 @@ _EXPOSED_HEADERS = [
 ]
 
 
-_LEAST_PATIENCE = 5  # seconds for a new model to be found, which takes more than one check
+_LOADING_SECONDS = 30
+_COLLECT_AFTER_SECONDS = 1
 
 
 class NotAnswering(SetupError):
@@ -116,7 +118,9 @@ class Gateway:
             new = await asyncio.to_thread(Catalog, settings, self._make_generator, old)
             self._serve(with_keys_of(settings, self.settings), old)
             started = await self._watch_only(new)
-            await self._contact(started, max(settings.health_timeout, _LEAST_PATIENCE), hurry)
+            await self._contact(started, settings.health_timeout, hurry)
+            # Once a backend has answered, its model's files may still have to be loaded.
+            await self._contact(list(filter(is_answering, started)), _LOADING_SECONDS, hurry)
             if not force and (problem := stranded(old, new)):
                 await self._watch_only(old)
                 self._retire(new, old)
@@ -143,6 +147,9 @@ class Gateway:
                 self.state.metrics.withdraw_replicas(model.name)
             successor = staying.namesake(model.options)
             model.generator.close(successor.generator if successor else None)
+        if not {model.generator for model in gone.models} <= self._watchers.keys():
+            # A cancelled watcher leaves a cycle that holds its tokenizer, and collections are rare.
+            asyncio.get_running_loop().call_later(_COLLECT_AFTER_SECONDS, gc.collect)
 
     def _watch(self, model: ServedModel) -> None:
         assert self._tasks is not None, "the gateway is not running"

@@ -97,11 +97,15 @@ def stranded(old: Catalog, new: Catalog) -> str | None:
     return None
 
 
-def _works(model: ServedModel) -> bool:
-    generator = model.generator
+def is_answering(generator: Generator) -> bool:
+    """Whether one of its backends passes its checks."""
     if isinstance(generator, RawGenerator):
-        return generator.is_ready and bool(generator.pool.healthy(generator.pool.identity))
+        return any(replica.problem is None for replica in generator.pool.replicas)
     return generator.is_ready
+
+
+def _works(model: ServedModel) -> bool:
+    return model.generator.is_ready and is_answering(model.generator)
 
 
 def _is_covered(model: ServedModel, entry: Entry | None, catalog: Catalog) -> bool:
