@@ -5,6 +5,8 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from gateway.core.errors import GatewayError
+from gateway.raw.model.vocabulary import Vocabulary
 from tests.fleet.keyed import caller, head, keys, message, wait_for_rest
 from tests.fleet.replicas import Flood, serve_models
 from tests.support.backends.script import Gate
@@ -131,3 +133,11 @@ def test_a_flight_that_outlives_its_first_request_gives_its_memory_back(models):
             assert held(served.gateway) > 0
             gate.open()
             assert second.finish().text == Flood.PIECE * 20
+
+
+def test_a_huge_word_gives_the_same_tokens_and_a_longer_one_is_refused():
+    vocabulary, word = Vocabulary(tiny_model().folder / "tokenizer.json"), "鬱Hello" * 60_000
+    assert vocabulary.encode(word) == tiny_model().encode(word)
+    with pytest.raises(GatewayError, match="without a space"):
+        vocabulary.count(word * 10)
+    assert vocabulary.count(f"{word} " * 2) == 2 * (len(vocabulary.encode(word)) + 1)

@@ -1,12 +1,15 @@
 """The model's own tokenizer, run in this process."""
 
 import re
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Encoding, Tokenizer
 
-from gateway.core.errors import SetupError
+from gateway.core.checkpoint import checkpoint
+from gateway.core.errors import SetupError, invalid
 
 # A byte-level vocabulary writes printable bytes as themselves, and numbers the rest from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -14,16 +17,36 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - {*_PRINTABLE}))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_WINDOW = 128 * 1024  # characters
+_LONGEST_WORD_BYTES = 4 * 1024 * 1024
+
+
+def _uncompiled(source: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(source)
+    tokenizer.truncation = tokenizer.padding = None
+    return tokenizer
+
+
+def _huge_word_bytes(text: str) -> int:
+    """About the longest run without spaces, or of white space alone. 0 if it fills no window."""
+    longest = run = 0
+    for start in range(0, len(text) - _WINDOW, _WINDOW):
+        part = text[start : start + _WINDOW]
+        run = run + len(part.encode()) if " " not in part or part.isspace() else 0
+        longest = max(longest, run)
+    return longest
 
 
 class Vocabulary:
     def __init__(self, path: Path) -> None:
         try:
-            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-            tokenizer.truncation = tokenizer.padding = None
+            source = path.read_text(encoding="utf-8-sig")
+            tokenizer = _uncompiled(source)
             self._tokenizer = tokenizer.compile()
         except Exception as error:  # the library raises plain Exception
             raise SetupError(f"cannot load {path}: {error}") from None
+        self._path, self._source_hash = path, hash(source)
+        self._one_at_a_time = threading.Lock()
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self._added = dict(self._tokenizer.added_tokens.items())
         self.specials = {id: token.content for id, token in self._added.items() if token.special}
@@ -32,18 +55,37 @@ class Vocabulary:
         self._newline = self.encode("\n")
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return self._encode(text, add_special_tokens, plain=False).ids
 
     def count(self, text: str) -> int:
-        return len(self._tokenizer.encode(text, add_special_tokens=False))
+        return len(self._encode(text, False, plain=False))
+
+    def _encode(self, text: str, add_special_tokens: bool, plain: bool) -> Encoding:
+        def encode(tokenizer: CompiledTokenizer) -> Encoding:
+            return tokenizer.encode(
+                text, add_special_tokens=add_special_tokens, encode_special_tokens=plain
+            )
+
+        if len(text) <= _WINDOW or not (size := _huge_word_bytes(text)):
+            return encode(self._tokenizer)
+        if size > _LONGEST_WORD_BYTES:
+            raise invalid(None, "The text runs on for over 4 MiB without a space. Shorten that.")
+        with self._one_at_a_time:
+            checkpoint()
+            return encode(self._disposable())
+
+    def _disposable(self) -> CompiledTokenizer:
+        """A tokenizer keeps its buffers, which take 35 times the bytes of its longest word."""
+        with suppress(OSError, UnicodeError):
+            if hash(source := self._path.read_text(encoding="utf-8-sig")) == self._source_hash:
+                return _uncompiled(source).compile()
+        return self._tokenizer
 
     def encode_plain(self, text: str, first: bool) -> list[int]:
         """Special tokens' spellings are ordinary text here."""
 
         def encode(text: str) -> list[int]:
-            return self._tokenizer.encode(
-                text, add_special_tokens=False, encode_special_tokens=True
-            ).ids
+            return self._encode(text, False, plain=True).ids
 
         if not first and not self._byte_level and self._marks_only_the_start():
             ids = encode("\n" + text)
