@@ -1,10 +1,12 @@
 """The model's own tokenizer, run in this process."""
 
+import hashlib
 import re
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from tokenizers import CompiledTokenizer, Encoding, Tokenizer
 
@@ -116,3 +118,21 @@ class Vocabulary:
         if fallback := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(fallback[1])
         return piece.replace("▁", " ").encode()
+
+
+_loaded: WeakValueDictionary[bytes, Vocabulary] = WeakValueDictionary()
+_loading = threading.Lock()
+
+
+def load_vocabulary(path: Path) -> Vocabulary:
+    """One for all equal files, while it is in use: versions of a model seldom differ in this.
+
+    Each costs tens of megabytes, and parsing it holds up running streams.
+    """
+    try:
+        digest = hashlib.sha256(path.read_bytes()).digest()
+    except OSError as error:
+        raise SetupError(f"cannot load {path}: {error}") from None
+    with _loading:
+        vocabulary = _loaded[digest] = _loaded.get(digest) or Vocabulary(path)
+    return vocabulary
