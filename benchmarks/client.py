@@ -74,8 +74,8 @@ class _Connection(asyncio.Protocol):
 
 
 class Client:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, port: int, key: str = KEY) -> None:
+        self._port, self._key = port, key
         self._idle: list[_Connection] = []
 
     async def send(
@@ -84,7 +84,7 @@ class Client:
         """A GET, or a POST that announces `unsent` bytes too many. Cancelling it hangs up."""
         head = (
             f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\n"
-            f"host: 127.0.0.1:{self._port}\r\nauthorization: Bearer {KEY}\r\n"
+            f"host: 127.0.0.1:{self._port}\r\nauthorization: Bearer {self._key}\r\n"
             f"content-type: application/json\r\ncontent-length: {len(body or b'') + unsent}\r\n\r\n"
         )
         connection = await self._take()

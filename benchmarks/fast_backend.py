@@ -15,6 +15,7 @@ from gateway.core.request import Json
 
 # Each of these is one token of the model's.
 WORDS = [" the", " river", " runs", " past", " old", " stone", " houses", " and"] * 8
+LONGEST = len(WORDS)
 PROMPT_TOKENS = 256  # counting them would make this the slowest process of a run
 
 _ORDER = re.compile(r"\[(\d+) (\d+) (hold|flow)\]")

@@ -170,10 +170,12 @@ class Lab:
         port = free_port()
         return self.start(name, port, [sys.executable, "-m", f"benchmarks.{name}", port, *args])
 
-    def gateway(self, **settings: Any) -> Process:
+    def gateway(self, stdout: str | None = None, **settings: Any) -> Process:
         port = free_port()
         config = self.write(f"gateway-{port}.yaml", orjson.dumps(settings | {"port": port}))
         command = [sys.executable, "-m", "gateway", "serve", "--config", config]
+        if stdout is not None:
+            command = ["sh", "-c", 'exec "$@" >"$0"', stdout, *command]
         return self.start("gateway", port, command)
 
     def redis(self) -> Process:

@@ -78,6 +78,7 @@ def _details(tokens: Sequence[Json], reason: str) -> Json:
 class Backend(asyncio.Protocol, ABC):
     """One connection. GET /held counts the streams that wait for GET /release."""
 
+    info: ClassVar[Json] = _INFO
     _held: ClassVar[dict["Backend", bytes]] = {}
 
     @classmethod
@@ -147,7 +148,7 @@ class Backend(asyncio.Protocol, ABC):
         elif self._body:
             self.generate(self._path, orjson.loads(self._body))
         elif self._path in (b"/info", b"/health"):
-            self.reply(orjson.dumps(_INFO))
+            self.reply(orjson.dumps(self.info))
         elif self._path == b"/v1/models":
             self.reply(orjson.dumps({"object": "list", "data": [{"id": MODEL, "object": "model"}]}))
         elif self._path == b"/held":
@@ -158,4 +159,7 @@ class Backend(asyncio.Protocol, ABC):
                 connection.socket.write(data)
             self.reply(b"{}")
         else:
-            self.reply(b"{}", 404)
+            self.other_route(self._path)
+
+    def other_route(self, path: bytes) -> None:
+        self.reply(b"{}", 404)

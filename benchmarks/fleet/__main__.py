@@ -9,7 +9,9 @@ import click
 
 from benchmarks import tgi
 from benchmarks.client import Failure
+from benchmarks.fleet.abuse.scenario import abuse
 from benchmarks.fleet.engines import engines
+from benchmarks.fleet.fairness import fairness
 from benchmarks.fleet.faults import faults
 from benchmarks.fleet.findings import Findings
 from benchmarks.fleet.leaks import leaks
@@ -17,7 +19,7 @@ from benchmarks.fleet.limits import limits
 from benchmarks.lab import Lab, open_lab, run
 
 SCENARIOS: dict[str, Callable[[Lab, bool], Coroutine[Any, Any, Findings]]] = {
-    scenario.__name__: scenario for scenario in (faults, leaks, limits, engines)
+    scenario.__name__: scenario for scenario in (faults, leaks, limits, engines, abuse, fairness)
 }
 
 
@@ -33,6 +35,8 @@ async def _play(name: str, quick: bool) -> Findings:
             task.cancel()
         for process in lab.processes:
             log = process.log.read_text(errors="replace")
+            if process.log.stem.startswith("gateway") and found.problems and process.status:
+                found.problems.append(f"It ended with {process.status}. {process.last_words()}")
             if (start := log.find('  File "')) >= 0:
                 found.problems.append(f"{process.log.stem} logged:\n{log[start : start + 1500]}")
     return found
