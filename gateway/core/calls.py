@@ -21,8 +21,8 @@ class CallNote(Struct, gc=False):
 class Period:
     """The time between two checks of a replica. Only the second shows which model it served."""
 
-    def __init__(self, overturned: bool = False) -> None:
-        self.overturned = overturned
+    def __init__(self) -> None:
+        self.overturned = False
         self._undos: list[Callable[[], None]] | None = []
 
     def confirm(self) -> None:
@@ -42,6 +42,10 @@ class Period:
             return False
         self._undos.append(undo)
         return True
+
+
+OVERTURNED = Period()
+OVERTURNED.overturn()
 
 
 class Calls(Struct):

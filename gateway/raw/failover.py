@@ -1,11 +1,13 @@
 """Runs a call on a replica, and on another when that fails. Nothing else retries a generation."""
 
+import math
 from contextlib import aclosing
 from time import monotonic
 
 from msgspec.structs import replace
 
-from gateway.core.errors import BackendFault, BrokenOff, backend_error
+from gateway.core.calls import OVERTURNED, CallNote
+from gateway.core.errors import BackendFault, BrokenOff, GatewayError, backend_error
 from gateway.core.events import Cause, Step, Steps, Token
 from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
@@ -14,6 +16,7 @@ from gateway.core.trace import AttemptRecord
 from gateway.raw.continuation import Transcript, call_for_rest, next_round
 from gateway.raw.output.stops import passed_over
 from gateway.raw.prepared import Prepared
+from gateway.upstream.conduct import Conduct
 from gateway.upstream.retries import Retries
 from gateway.upstream.sending import Dispatch
 
@@ -23,33 +26,64 @@ async def generate(
 ) -> Steps:
     """The steps of one whole answer, from however many backend calls it takes."""
     backends, caller, deadline = prepared.profile.backends, prepared.caller, attempt.deadline
-    retries = Retries(backends, prepared.affinity(attempt.index), deadline, prepared.broke_off)
+    affinity, conduct = prepared.affinity(attempt.index), _conduct(prepared)
+    retries = Retries(backends, affinity, deadline, prepared.broke_off, conduct)
     answer = _Answer(prepared, call, retries)
     current: BackendCall | Cause = call
     waited = attempt.waited
     while isinstance(current, BackendCall):
-        replica = retries.replica
-        headers = caller.forwarded_headers
-        dispatch = Dispatch(replica, current, caller, headers, deadline, record, waited=waited)
-        steps, waited = backends.send(dispatch), 0
+        if retries.needs_placing:
+            await retries.place()
+            current = answer.watched(current) if retries.is_suspect else current
+        visit, headers, fault = retries.begin(), caller.forwarded_headers, None
+        note = CallNote(visit.replica.endpoint.url, attempt.index, visit.sent)
+        caller.calls.add(note)
+        dispatch = Dispatch(
+            visit.replica, current, caller, headers, deadline, record, waited=waited
+        )
+        steps = backends.send(dispatch)
         try:
             async for step in steps:
+                visit.written += len(step.tokens)
                 answer.note(step, current)
                 if step.end:
-                    replica.breaker.succeeded()
+                    answer.note_success(note)
                 yield step
                 if step.end:
                     return
-        except BackendFault as fault:
-            current = await answer.after_fault(detached(fault), current)
-        except GeneratorExit:  # the gateway ended the answer itself
-            replica.breaker.succeeded()
+            answer.note_success(note, is_answer=False)
+        except BackendFault as error:
+            fault, note.outcome = detached(error), error.code
+        except GatewayError as error:
+            note.outcome = error.code
             raise
-        else:
-            current = await (answer.after_pause() if step.paused else answer.after_stop())
+        except GeneratorExit:  # the gateway ended the answer itself, or its reader has left
+            if note.outcome != "ok":
+                answer.note_success(note)
+            raise
         finally:
+            retries.end()
+            note.ended = visit.ended
             await steps.aclose()
+        if fault is None:
+            current = await (answer.after_pause() if step.paused else answer.after_stop())
+        else:
+            try:
+                await retries.look_into(fault)
+            finally:
+                if visit.sent < (visit.replica.died_at or 0) and fault.code == "backend_error":
+                    note.outcome = "died"
+            current = await answer.after_fault(fault, current, waited)
+        waited = 0
+    conduct.note_answer()
     yield Step([], current)
+
+
+def _conduct(prepared: Prepared) -> Conduct:
+    caller, request = prepared.caller, prepared.request
+    if not isinstance(caller.conduct, Conduct):
+        caller.conduct = Conduct(caller.name, request.payload, request.choices)
+    return caller.conduct
 
 
 class _Answer:
@@ -77,6 +111,24 @@ class _Answer:
         if current.stream or current is not self._call or not step.end:
             self._transcript.add(step)
 
+    def watched(self, current: BackendCall) -> BackendCall:
+        """A suspect's call is streamed if it can be, since its tokens show that it is harmless."""
+        if current.stream or current.prefill or not (current.constraint or self._can_move()):
+            return current
+        streamed = replace(current, stream=True)
+        if current is self._call:
+            self._call = streamed
+        return streamed
+
+    def note_success(self, note: CallNote, is_answer: bool = True) -> None:
+        replica, calls = self._retries.replica, self._prepared.caller.calls
+        note.outcome = "ok"
+        self._retries.note_success(is_answer)
+        same_model = replica.identity == self._prepared.profile.backends.identity
+        period = replica.periods[-1] if same_model else OVERTURNED
+        if period not in calls.periods:
+            calls.periods += (period,)
+
     async def after_stop(self) -> BackendCall | Cause:
         if not passed_over(self._call.stops, self._transcript.text):
             return "stop"
@@ -91,20 +143,28 @@ class _Answer:
         self._count_at_last_pause = transcript.count
         return await next_round(self._prepared, self._call, transcript)
 
-    async def after_fault(self, fault: BackendFault, current: BackendCall) -> BackendCall | Cause:
+    async def after_fault(
+        self, fault: BackendFault, current: BackendCall, waited: float
+    ) -> BackendCall | Cause:
         count, failed = self._transcript.count, self._retries.replica
         if count == self._count_at_last_pause:  # this round wrote nothing, so it can be sent again
             self._transcript.partial = []
-            if await self._retries.retry(fault):
+            excused = fault.code == "backend_timeout" and waited > self._patience(current) / 2
+            if await self._retries.retry(fault, excused=excused):
                 return current
             if not count:
-                raise fault
+                raise detached(fault)
         elif not self._can_move():
             self._retries.blame(fault, midway=True)
         elif await self._retries.retry(fault, midway=True) and (rest := await self._rest()):
             return rest
         self._prepared.broke_off += (failed,)
         raise BrokenOff(fault.code, fault.message, fault.detail, fault.retry_after)
+
+    def _patience(self, call: BackendCall) -> float:
+        """Seconds that a call has for its first step, if it does not wait in the gateway."""
+        options = self._prepared.profile.backends.options
+        return min(options.total_timeout, options.first_token_timeout if call.stream else math.inf)
 
     def _can_move(self) -> bool:
         """To another replica, in mid-answer. A grammar would start there from its beginning."""

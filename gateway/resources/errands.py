@@ -32,7 +32,7 @@ class Errand(Generic[T]):
     def block(self, seconds: float) -> None:
         wait([self._outcome], seconds)
 
-    async def wait(self, seconds: float) -> None:
+    async def wait(self, seconds: float | None) -> None:
         if self._ended is None:
             loop, ended = asyncio.get_running_loop(), asyncio.Event()
 

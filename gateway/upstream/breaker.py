@@ -12,6 +12,7 @@ class Breaker:
     def __init__(self) -> None:
         self._failures = 0
         self._open_until = 0.0
+        self.successes = 0
 
     @property
     def closed(self) -> bool:
@@ -24,10 +25,15 @@ class Breaker:
 
     def succeeded(self) -> None:
         self._failures = 0
+        self.successes += 1
 
     def failed(self) -> None:
         self._failures += 1
         self._open_until = monotonic() + OPEN_SECONDS
+
+    def excuse(self) -> None:
+        """Takes back one failure, which has proved to be the request's own."""
+        self._failures = max(0, self._failures - 1)
 
     def trip(self) -> None:
         self._failures = FAILURES_TO_OPEN

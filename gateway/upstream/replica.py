@@ -3,30 +3,42 @@
 import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from time import monotonic
-from typing import Any, TypeVar
+from time import monotonic, time
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
 from gateway.config.settings import ModelOptions
-from gateway.core.errors import BackendFault, GatewayError, Unreachable, backend_error
+from gateway.core.calls import Period
+from gateway.core.errors import BackendFault, GatewayError, backend_error
 from gateway.core.events import MOST, Step, Steps, Token
+from gateway.core.garbage import detached
 from gateway.core.request import BackendCall, Json
 from gateway.core.trace import CallRecord
 from gateway.resources.threads import in_thread
+from gateway.upstream.bounds import (
+    PIECE_BYTES,
+    StreamLimits,
+    give_way,
+    reply_bytes,
+    side_reply_bytes,
+)
 from gateway.upstream.breaker import Breaker
 from gateway.upstream.dialects import DIALECTS
 from gateway.upstream.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
 from gateway.upstream.dialects.framing import Framer, parse_json
+from gateway.upstream.dialing import Network
+from gateway.upstream.faults import OutOfFiles, timed_out
 from gateway.upstream.fitting import fitted
 from gateway.upstream.sleep import Sleep, scales_to_zero
 from gateway.upstream.transport import Connection, Endpoint
 
 log = logging.getLogger("gateway")
 T = TypeVar("T")
+Identity = tuple[str, str, str | None]
 
 _INLINE_BYTES = 128 * 1024  # a longer reply is decoded in a thread
-Identity = tuple[str, str, str | None]
+_MOST_PERIODS = 8
 
 # What reading a reply of the wrong shape raises.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
@@ -41,15 +53,33 @@ def identify(dialect: Dialect) -> Identity:
     return dialect.name, dialect.facts.model_id, dialect.facts.revision
 
 
+class LastFault(NamedTuple):
+    time: float  # in Unix seconds
+    message: str
+
+
 class Replica:
-    def __init__(self, url: str, options: ModelOptions, address: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        options: ModelOptions,
+        address: str | None = None,
+        network: Network | None = None,
+    ) -> None:
         self.url, self.address = url, address
-        self.endpoint = Endpoint(url, options.backend_token, options.connect_timeout, address)
+        self.endpoint = Endpoint(
+            url, options.backend_token, options.connect_timeout, address, network
+        )
         self.dialect: Dialect | None = None
         self.identity: Identity | None = None  # as of the last check that it passed
         self.checked = False
         self.problem: str | None = "not checked yet"  # None while it passes its checks
+        self.failed_check: BackendFault | None = None  # the cause of `problem`
+        self.last_fault: LastFault | None = None  # of a check or a call; it stays after recovery
+        self.died_at: float | None = None  # as a `monotonic` time, until it shows life again
         self.breaker = Breaker()
+        self.key_breakers: dict[str, Breaker] = {}  # for failures that only one key has had
+        self.periods = [Period()]  # those that no check has confirmed yet; the last is now
         self.sleep = Sleep(options) if scales_to_zero(url, options) else None
         self.load = 0
         self.options = options
@@ -57,6 +87,10 @@ class Replica:
     @property
     def available(self) -> bool:
         return self.problem is None and self.breaker.closed
+
+    def available_to(self, key: str) -> bool:
+        own = self.key_breakers.get(key)
+        return self.available and (own is None or own.closed)
 
     @property
     def places(self) -> int | None:
@@ -71,24 +105,50 @@ class Replica:
 
     async def check(self) -> BackendFault | None:
         """Ask the server what it is. That proves it alive, and shows a change of model."""
-        fault = None
-        try:
-            self.dialect = await self._detect()
-            self.identity = identify(self.dialect)
-        except BackendFault as error:
-            fault = error
-        except MALFORMED as error:
-            fault = malformed(error)
-        problem = fault and f"{fault.message} {fault.detail}".strip()
+        if len(self.periods) < _MOST_PERIODS:
+            self.periods.append(Period())
+        found = await self.probe()
+        if isinstance(found, OutOfFiles) and self.problem is None:
+            return found  # nothing was learned of the replica
+        fault = found if isinstance(found, BackendFault) else None
+        if isinstance(found, Dialect):
+            self._recognise(found)
+            self.died_at = None
+        problem = fault and self.note(fault)
         if problem and problem != self.problem:
             log.warning("Waiting for %s: %s", self.endpoint.url, problem)
         elif not problem and self.problem and self.checked:
             log.info("%s is up", self.endpoint.url)
             self.breaker.succeeded()  # the outage explains its failures, and is over
-        self.problem, self.checked = problem or None, True
+            self.key_breakers.clear()
+        self.problem, self.failed_check, self.checked = problem or None, fault, True
         if self.sleep:
             self.sleep.note_check(fault)
         return fault
+
+    async def probe(self) -> Dialect | BackendFault:
+        """What a check would find. It changes nothing."""
+        try:
+            return await self._detect()
+        except BackendFault as error:
+            return detached(error)
+        except MALFORMED as error:
+            return malformed(error)
+
+    def note(self, fault: BackendFault) -> str:
+        message = f"{fault.message} {fault.detail}".strip()
+        self.last_fault = LastFault(time(), message)
+        return message
+
+    def _recognise(self, dialect: Dialect) -> None:
+        before, self.dialect, self.identity = self.identity, dialect, identify(dialect)
+        if before in (None, self.identity):
+            while len(self.periods) > 1:
+                self.periods.pop(0).confirm()
+        else:
+            doubtful, self.periods = self.periods, [Period()]
+            for period in doubtful:
+                period.overturn()
 
     async def _detect(self) -> Dialect:
         named = self.options.dialect
@@ -109,13 +169,22 @@ class Replica:
         data = None if body is None else orjson.dumps(body)
         return _fetched(*await self.endpoint.ask(path, data, self.options.health_timeout))
 
-    async def side_call(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T:
-        """Let the dialect make side calls for a request, such as tokenizing."""
+    async def side_call(
+        self,
+        question: Callable[[Dialect, Fetch], Awaitable[T]],
+        vet: Callable[[str, Json | None], None],
+    ) -> T:
+        """Let the dialect make side calls, such as tokenizing. `vet` sees each of them first."""
+
+        def fetch(path: str, body: Json | None) -> Awaitable[Any]:
+            vet(path, body)
+            return self._post(path, body)
+
         if self.sleep:
             await self._wake(self.sleep, math.inf)
         assert self.dialect is not None
         try:
-            return await question(self.dialect, self._post)
+            return await question(self.dialect, fetch)
         except MALFORMED as error:
             raise malformed(error) from None
 
@@ -128,9 +197,11 @@ class Replica:
 
     async def _post(self, path: str, body: Json | None) -> Any:
         deadline = monotonic() + self.options.idle_timeout
-        connection = await self.endpoint.post(path, orjson.dumps(body), b"", deadline)
+        data = orjson.dumps(body)
+        connection = await self.endpoint.post(path, data, b"", deadline)
         try:
-            return _fetched(connection.status, await connection.read_all(deadline))
+            reply = await connection.read_all(deadline, side_reply_bytes(data))
+            return _fetched(connection.status, reply)
         finally:
             self.endpoint.release(connection, finished=False)
 
@@ -161,10 +232,12 @@ class Replica:
             connection = await self.endpoint.post(path, orjson.dumps(body), headers, due)
             del body
             if connection.status != 200:
-                raise _refusal(dialect, connection, await connection.read_all(due))
+                raise _refusal(
+                    dialect, connection, await connection.read_all(due, reply_bytes(call))
+                )
             decoder = dialect.decoder(call)
             if not call.stream:
-                reply = await connection.read_all(due)
+                reply = await connection.read_all(due, reply_bytes(call))
                 if len(reply) > _INLINE_BYTES:
                     step = await in_thread(_decode_whole, decoder, reply, connection.headers)
                 else:
@@ -172,33 +245,38 @@ class Replica:
                 del reply
                 yield step
                 return
-            framer, idle_timeout = Framer(), options.idle_timeout
+            framer, limits, idle_timeout = Framer(), StreamLimits(call), options.idle_timeout
+            rest = b""
             while not finished:
-                chunk = await connection.read(due)
-                records = framer.feed(chunk)
+                chunk = rest or await connection.read(due)
+                if rest or len(chunk) > PIECE_BYTES:
+                    chunk, rest = chunk[:PIECE_BYTES], chunk[PIECE_BYTES:]
+                records, progress = framer.feed(chunk), False
                 if records:
                     step, error = _decode(decoder, records)
                     finished = step.end is not None or step.paused
+                    progress = bool(step.tokens)  # comments and pings are none
+                    limits.count(step.tokens)
                     yield step
                     if error is not None:
                         raise error
-                    if step.tokens:  # comments and pings do not count as progress
-                        due = monotonic() + idle_timeout
-                        due = due if due < deadline else deadline
+                now = monotonic()
+                if progress:
+                    due = now + idle_timeout
+                    due = due if due < deadline else deadline
                 if not (chunk or finished):
                     raise decoder.cut_off()
+                if now >= due and not finished:  # a read that need not wait sees no deadline
+                    raise timed_out()
+                if not progress or rest:
+                    connection.hold(framer.held, reply_bytes(call))
+                    await give_way(len(chunk), is_idle=not progress and framer.held < PIECE_BYTES)
         except MALFORMED as error:
             raise malformed(error) from None
         finally:
             self.load -= 1
             if connection is not None:
                 self.endpoint.release(connection, finished)
-
-    def note(self, fault: BackendFault) -> None:
-        if isinstance(fault, Unreachable):
-            self.breaker.trip()
-        elif fault.code != "overloaded":  # a busy replica is not a broken one
-            self.breaker.failed()
 
 
 def _fetched(status: int, body: bytes) -> Any:

@@ -4,14 +4,19 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from time import monotonic
 from typing import TypeVar
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, Unreachable
+from gateway.core.garbage import detached
+from gateway.core.request import Json
 from gateway.telemetry.metrics import Metrics
+from gateway.upstream.conduct import Conduct, Visit
+from gateway.upstream.deaths import POLL_SECONDS, shows_death
 from gateway.upstream.dialects.base import Dialect, Fetch
+from gateway.upstream.faults import Dropped, OutOfFiles
+from gateway.upstream.placing import Placing
 from gateway.upstream.pool import Pool
 from gateway.upstream.replica import Identity, Replica
 from gateway.upstream.sending import CallStage
@@ -20,6 +25,8 @@ T = TypeVar("T")
 
 _BACKOFF_SECONDS = 0.1
 _LONGEST_WAIT = 2.0  # a longer Retry-After is the caller's to honour
+_SECOND_LOOK_SECONDS = 0.2
+_BEFORE_A_THIRD_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,17 +42,43 @@ class Backends:
 
     async def ask(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T:
         """A side call, such as tokenizing, with the same retries as a generation."""
-        retries = Retries(self, random.randbytes(4), monotonic() + self.options.total_timeout)
+        deadline, conduct = monotonic() + self.options.total_timeout, Conduct()
+        retries, deaths = (
+            Retries(self, random.randbytes(4), deadline, (), conduct),
+            self.pool.deaths,
+        )
+
+        def vet(path: str, body: Json | None) -> None:
+            """A tokenizer can crash too. Only here is it known what it is asked."""
+            if conduct.body is None:
+                conduct.body = {path: body}
+                if deaths.records:
+                    deaths.recall(conduct).refuse_if_barred()
+
         while True:
+            if conduct.record.deaths:
+                await retries.place()
+            replica = retries.begin().replica
             try:
-                return await retries.replica.side_call(question)
-            except BackendFault as fault:
-                if not await retries.retry(fault):
-                    raise
+                answer = await replica.side_call(question, vet)
+            except BackendFault as error:
+                fault = detached(error)
+            else:
+                conduct.note_answer()
+                return answer
+            finally:
+                retries.end()
+            await retries.look_into(fault)
+            if not await retries.retry(fault):
+                raise detached(fault)
 
 
 class Retries:
-    """Chooses the replica for each try at one call, and decides when to give up."""
+    """Chooses the replica for each try at one call, and decides when to give up.
+
+    A try is `place` if it `needs_placing`, `begin` and `end`. After a fault come `look_into`, and
+    then `retry` or `blame`.
+    """
 
     def __init__(
         self,
@@ -53,29 +86,136 @@ class Retries:
         affinity: bytes,
         deadline: float,
         tried: Sequence[Replica] = (),
+        conduct: Conduct | None = None,
     ) -> None:
         self._backends = backends
-        self._pick = partial(backends.pool.pick, backends.identity, affinity)
+        self._affinity = affinity
         self._deadline = deadline
         self._tried = list(tried)
+        self._conduct = conduct or Conduct()
         self._spent = 0
-        self.replica = self._pick(tried)
+        self._resent = False
+        self._blamed: tuple[tuple[Replica, int], ...] = ()  # each with its successes at the time
+        self.replica = self._pick()
         backends.pool.retry_budget.earn()
 
-    def blame(self, fault: BackendFault, midway: bool) -> None:
-        # An answer that outlasts its deadline may only be long, or slowly read.
-        if not (midway and monotonic() >= self._deadline):
-            self.replica.note(fault)
+    def _pick(self) -> Replica:
+        backends = self._backends
+        return backends.pool.pick(backends.identity, self._affinity, self._tried, self._conduct.key)
 
-    async def retry(self, fault: BackendFault, midway: bool = False) -> bool:
+    @property
+    def is_suspect(self) -> bool:
+        return bool(self._conduct.record.deaths)
+
+    @property
+    def needs_placing(self) -> bool:
+        pool = self._backends.pool
+        return bool(pool.is_large or pool.deaths.records or self._conduct.record.deaths)
+
+    async def place(self) -> None:
+        """May wait, and may choose another replica. Raises if the request kills replicas."""
+        pool, identity = self._backends.pool, self._backends.identity
+        placing = Placing(pool, identity, self._affinity, self._tried, self._conduct)
+        self.replica = await placing.replica(self.replica, self._deadline)
+
+    def begin(self) -> Visit:
+        conduct, record = self._conduct, self._conduct.record
+        visit = self._visit = record.latest = Visit(self.replica, monotonic())
+        conduct.home = self.replica
+        conduct.running += 1
+        if record.first is None or not record.first.is_running:
+            record.first = visit
+        if record.deaths:
+            self._backends.pool.deaths.begin_trial(visit)
+        return visit
+
+    def end(self) -> None:
+        self._visit.ended, self._visit.cleared = monotonic(), True
+        self._conduct.running -= 1
+
+    def note_success(self, is_answer: bool) -> None:
+        replica, conduct = self.replica, self._conduct
+        replica.breaker.succeeded()
+        replica.died_at = None
+        if replica.key_breakers:
+            replica.key_breakers.pop(conduct.key, None)
+        if is_answer:
+            conduct.note_answer()
+            for failed, successes in self._blamed:
+                if failed.breaker.successes == successes:
+                    conduct.confirm_blame(failed)
+
+    async def look_into(self, fault: BackendFault) -> None:
+        """Finds out if the replica has died. Raises if this request is held to have killed it."""
+        deaths, conduct, replica = self._backends.pool.deaths, self._conduct, self.replica
+        if isinstance(fault, OutOfFiles):
+            return
+        replica.note(fault)
+        if isinstance(fault, Unreachable) and shows_death(fault):
+            deaths.note_death(replica)
+        if fault.code in ("overloaded", "backend_unavailable") or isinstance(fault, Unreachable):
+            return  # it did not run the call
+        deaths.note_failure(self._visit, conduct)
+        record, self._visit.cleared = conduct.record, False
+        record.doubts += 1
+        try:
+            if fault.code != "backend_timeout":  # a frozen one is found by its checks
+                await self._examine(fault)
+        finally:
+            record.doubts -= 1
+            self._visit.cleared = True
+        if len(record.deaths) > 1:
+            await asyncio.sleep(record.settled_at + POLL_SECONDS - monotonic())
+            record.refuse_if_barred()
+            self._spent = min(self._spent, self._backends.options.retries - 1)  # it stood beside
+
+    async def _examine(self, fault: BackendFault) -> None:
+        """A dying engine may fail its calls first. Where that is likely, it is asked again."""
+        pool, replica = self._backends.pool, self.replica
+        if replica.died_at is None:
+            await pool.deaths.examine(replica)
+        if replica.died_at is not None or self._may_resend(fault):
+            return
+        failed = {replica, *self._tried}
+        if len(failed) == 2 and (pool.is_large or self._backends.options.fallback):
+            await asyncio.sleep(_BEFORE_A_THIRD_SECONDS)
+        elif isinstance(fault, Dropped) or pool.deaths.fails_many(replica):
+            await asyncio.sleep(_SECOND_LOOK_SECONDS)
+        else:
+            return
+        await asyncio.gather(*(pool.deaths.examine(one) for one in failed if one.died_at is None))
+
+    def _may_resend(self, fault: BackendFault) -> bool:
+        """The server is alive, and may have closed an idle connection just as it was taken."""
+        stale = isinstance(fault, Dropped) and fault.stale
+        return stale and not self._resent and self.replica.died_at is None
+
+    def blame(self, fault: BackendFault, midway: bool) -> None:
+        replica = self.replica
+        if isinstance(fault, Unreachable):
+            if monotonic() < self._deadline:
+                replica.breaker.trip()
+        elif fault.code == "overloaded" or isinstance(fault, OutOfFiles):
+            return  # a busy replica is not a broken one
+        # An answer that outlasts its deadline may only be long, or slowly read.
+        elif replica.died_at is None and not (midway and monotonic() >= self._deadline):
+            self._conduct.blame(replica)
+            self._blamed += ((replica, replica.breaker.successes),)
+
+    async def retry(self, fault: BackendFault, midway: bool = False, excused: bool = False) -> bool:
         """Count the fault against its replica. True if `replica` is now the one to try."""
         backends, failed = self._backends, self.replica
-        self.blame(fault, midway)
+        if self._may_resend(fault):
+            self._resent = True
+            failed.endpoint.drop_idle()
+            return True
+        if not excused:
+            self.blame(fault, midway)
         self._tried.append(failed)
         allowed = max(1, backends.options.retries) if midway else backends.options.retries
         if not allowed or monotonic() >= self._deadline:
             return False
-        self.replica = self._pick(self._tried)
+        self.replica = self._pick()
         fresh = self.replica.problem is None and self.replica not in self._tried
         # A request that reached no replica cannot be what broke it, so it may try them all.
         self._spent += not (fresh and isinstance(fault, Unreachable))

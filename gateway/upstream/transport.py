@@ -1,29 +1,33 @@
-"""The only module that opens connections to backends.
+"""HTTP to a backend, for calls and health checks alike.
 
-Generation goes over a small keep-alive HTTP/1.1 client on httptools, because a general client
-library would cost more CPU per request than the rest of the gateway. Discovery and health checks
-use httpx. Neither has cookies, redirects, proxies or a cap on connections.
+It is a small keep-alive HTTP/1.1 client on httptools, because a general client library would cost
+more CPU per request than the rest of the gateway. It has no cookies, redirects or cap on
+connections, and it never sends a request twice: only its caller can tell if that is safe.
 """
 
 import asyncio
 import socket
-import ssl
 from contextlib import suppress
-from functools import cache
 from time import monotonic
 from typing import cast
 from urllib.parse import urlsplit
 
 import httptools
-import httpx
 
-from gateway.core.errors import BackendFault, Unreachable, backend_error
-from gateway.core.garbage import detached
+from gateway.config.settings import ModelOptions
+from gateway.core.errors import BackendFault, backend_error
+from gateway.core.garbage import detached, drop_frames
 from gateway.core.version import __version__
 from gateway.upstream.compression import Inflater, inflater_for
+from gateway.upstream.dialing import Dialer, Network
+from gateway.upstream.faults import Dropped, dropped, timed_out, too_large
+from gateway.upstream.proxy import proxy_refusal
 
-MAX_REPLY_BYTES = 256 * 1024 * 1024
+MAX_REPLY_BYTES = 192 * 1024 * 1024  # for all the large replies of one model together
+_SMALL_REPLY_BYTES = 256 * 1024
+_DESCRIPTION_BYTES = 64 * 1024 * 1024  # Ollama's lists the whole vocabulary
 _MAX_HEAD_BYTES = 1024 * 1024
+_MAX_HEADERS = 256
 _HIGH_WATER = 64 * 1024  # unread bytes at which the backend is made to wait
 _IDLE_SECONDS = 15
 _TAIL_SECONDS = 1  # for the end of a body whose last record has been read
@@ -31,29 +35,12 @@ _TAIL_SECONDS = 1  # for the end of a body whose last record has been read
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
-@cache
-def _tls() -> ssl.SSLContext:
-    return ssl.create_default_context()  # honours SSL_CERT_FILE and SSL_CERT_DIR
-
-
-def _unreachable(cause: BaseException) -> Unreachable:
-    message = "The backend cannot be reached. Check that it is running, or try again."
-    return Unreachable("backend_unavailable", message, repr(cause))
-
-
-def _timed_out() -> BackendFault:
-    message = "The backend did not answer in time. Try again, or ask for a shorter answer."
-    return BackendFault("backend_timeout", message)
-
-
-def _too_large() -> BackendFault:
-    return backend_error("sent a reply that is too large")
-
-
 class Connection(asyncio.Protocol):
     """One socket, and the reply that is arriving on it. Deadlines are `monotonic` times."""
 
-    def __init__(self, endpoint: "Endpoint") -> None:
+    def __init__(self, endpoint: "Endpoint", for_calls: bool = True) -> None:
+        self._for_calls = for_calls
+        self._held = 0
         self._endpoint = endpoint
         self._idle = endpoint.idle
         self._loop = asyncio.get_running_loop()
@@ -104,7 +91,7 @@ class Connection(asyncio.Protocol):
             else:
                 await self._wait(deadline)
         if inflater.backlog and monotonic() >= deadline:
-            raise _timed_out()
+            raise timed_out()
         return piece
 
     def _take(self) -> bytes:
@@ -116,18 +103,34 @@ class Connection(asyncio.Protocol):
             self._socket.resume_reading()
         return data
 
-    async def read_all(self, deadline: float) -> bytes:
+    async def read_all(self, deadline: float, most: int = MAX_REPLY_BYTES) -> bytes:
         parts, size = [], 0
         while part := await self.read(deadline):
             parts.append(part)
             size += len(part)
-            if size > MAX_REPLY_BYTES:
-                raise _too_large()
+            if size > _SMALL_REPLY_BYTES:
+                self.hold(size, most)
+                if monotonic() >= deadline and not self._complete:
+                    raise timed_out()
         return b"".join(parts)
+
+    def hold(self, size: int, most: int) -> None:
+        """Its reader now keeps so many bytes of the reply. Raises if that is too many."""
+        size = size if size > _SMALL_REPLY_BYTES else 0
+        network = self._endpoint.network
+        network.held += size - self._held
+        self._held = size
+        if size > min(most, MAX_REPLY_BYTES):
+            raise too_large()
+        if size and self._for_calls and network.held > MAX_REPLY_BYTES:
+            message = "The gateway is reading too many large replies at once. Try again."
+            raise BackendFault("overloaded", message, retry_after=1)
 
     def release(self, finished: bool) -> None:
         """Keep the socket if the backend has finished. Else close it, which cancels the call."""
         self._in_use = False
+        if self._held:
+            self.hold(0, 0)
         if self._complete:
             self._park()
         elif finished and not self._paused and self._error is None:
@@ -143,7 +146,8 @@ class Connection(asyncio.Protocol):
         self._wake()
 
     def _park(self) -> None:
-        if self._reusable and not self._paused and self._error is None:
+        wanted = self._for_calls and not self._endpoint.closed
+        if wanted and self._reusable and not self._paused and self._error is None:
             self._chunks.clear()
             self._idle[self] = None
             self._expire_at(monotonic() + _IDLE_SECONDS)
@@ -179,7 +183,7 @@ class Connection(asyncio.Protocol):
         if monotonic() < self._deadline:
             self._expire_at(self._deadline)
         else:
-            self.fail(_timed_out())
+            self.fail(timed_out())
 
     # Called by asyncio.
 
@@ -193,7 +197,8 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.received += len(data)
-        self._endpoint.heard = True
+        if self._for_calls:
+            self._endpoint.heard = True
         if self._complete or (not self.status and self.received - len(data) > _MAX_HEAD_BYTES):
             return self.fail(backend_error("broke the HTTP protocol"))
         try:
@@ -214,7 +219,10 @@ class Connection(asyncio.Protocol):
         framed = b"content-length" in self.headers or b"transfer-encoding" in self.headers
         if self.status and not framed and exc is None and self._error is None:
             self._complete = True  # such a body ends where the connection does
-        self._error = self._error or backend_error("closed the connection early", repr(exc))
+        if self._error is None:
+            refusal = None if self.received else self._endpoint.network.tls.explain(exc)
+            self._error = refusal or dropped(exc)
+        drop_frames(exc)
         self._idle.pop(self, None)
         self._wake()
         del self._parser  # it refers back to this object
@@ -227,6 +235,8 @@ class Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.lower()] = value
+        if len(self.headers) > _MAX_HEADERS:  # trailers come here too, and may have no end
+            raise ValueError("too many headers")
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
@@ -246,117 +256,98 @@ class Endpoint:
     """One backend server. `address` pins the IP address that its name resolved to."""
 
     def __init__(
-        self, url: str, token: str | None, connect_timeout: float, address: str | None = None
+        self,
+        url: str,
+        token: str | None,
+        connect_timeout: float,
+        address: str | None = None,
+        network: Network | None = None,
     ) -> None:
         parts = urlsplit(url)
+        self.network = network = network or Network(ModelOptions())
         self._secure = parts.scheme == "https"
-        self._hostname = parts.hostname or ""
-        self._host = address or self._hostname
-        self._port = parts.port or (443 if self._secure else 80)
-        self._prefix = parts.path
+        name, port = parts.hostname or "", parts.port or (443 if self._secure else 80)
+        self._dialer = Dialer(network, name, address or name, port, self._secure)
         self._connect_timeout = connect_timeout
-        host = f"[{self._host}]" if ":" in self._host else self._host
-        self.url = f"{parts.scheme}://{host}:{self._port}{parts.path}"
-        self._headers = {
+        self.url = f"{parts.scheme}://{self._dialer.authority}{parts.path}"
+        headers = {
             "host": parts.netloc,
             "user-agent": f"generate-gateway/{__version__}",
             "content-type": "application/json",
             "accept-encoding": "identity",
         } | ({"authorization": f"Bearer {token}"} if token else {})
-        self._head = "".join(f"{k}: {v}\r\n" for k, v in self._headers.items()).encode()
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        self._forwarder = None if self._secure else network.proxy
+        self._prefix = self.url if self._forwarder else parts.path
+        self._head = (head + (self._forwarder.header if self._forwarder else "")).encode()
         self._active: set[Connection] = set()
         self.idle: dict[Connection, None] = {}
         self.heard = False  # set whenever a call receives anything
+        self.closed = False
 
     async def post(self, path: str, body: bytes, headers: bytes, deadline: float) -> Connection:
         """Start a call, which the caller must `release`. `headers` are whole header lines."""
-        target = (self._prefix + path).encode()
-        message = b"POST %s HTTP/1.1\r\n%s%scontent-length: %d\r\n\r\n%s" % (
-            (target, self._head, headers, len(body), body)
-        )
-        reuse = bool(self.idle)
-        while True:
-            connection = self.idle.popitem()[0] if reuse else await self._connect(deadline)
-            self._active.add(connection)
-            try:
-                await connection.request(message, deadline)
-            except BaseException as error:
-                self.release(connection, finished=False)
-                # The server may have closed an idle connection just as it was taken.
-                closed = isinstance(error, BackendFault) and error.code == "backend_error"
-                if not (reuse and closed and not connection.received):
-                    raise
-                reuse = False
-            else:
-                return connection
+        reused = bool(self.idle)
+        connection = self.idle.popitem()[0] if reused else await self._connect(deadline)
+        self._active.add(connection)
+        try:
+            await connection.request(self._message(path, body, headers), deadline)
+            if self._forwarder and connection.status == 407:
+                raise proxy_refusal(407)
+        except BaseException as error:
+            self.release(connection, finished=False)
+            if isinstance(error, Dropped):
+                error.stale = reused and not connection.received
+            raise
+        return connection
 
     def release(self, connection: Connection, finished: bool) -> None:
         self._active.discard(connection)
         connection.release(finished)
 
-    async def _connect(self, deadline: float) -> Connection:
-        try:
-            async with asyncio.timeout(min(self._connect_timeout, deadline - monotonic())):
-                _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(self),
-                    self._host,
-                    self._port,
-                    ssl=_tls() if self._secure else None,
-                    server_hostname=self._hostname if self._secure else None,
-                )
-        except TimeoutError as error:
-            message = "Connecting to the backend timed out. Check that it is running."
-            raise Unreachable("backend_timeout", message, repr(error)) from None
-        except OSError as error:
-            raise _unreachable(error) from None
-        return connection
-
     async def ask(self, path: str, body: bytes | None, timeout: float) -> tuple[int, bytes]:
         """One exchange on a connection of its own, for discovery and health checks."""
-        verify = _tls() if self._secure else False  # loading certificates is slow
+        deadline = monotonic() + timeout
+        connection = await self._dialer.dial(lambda: Connection(self, for_calls=False), timeout)
         try:
-            async with (
-                asyncio.timeout(timeout),
-                httpx.AsyncClient(verify=verify, trust_env=False, timeout=None) as client,
-                client.stream(
-                    "GET" if body is None else "POST",
-                    self.url + path,
-                    content=body,
-                    headers=self._headers,
-                    extensions={"sni_hostname": self._hostname},
-                ) as reply,
-            ):
-                return reply.status_code, await _content(reply)
-        except TimeoutError:
-            raise _timed_out() from None
-        except httpx.ConnectError as error:
-            raise _unreachable(error) from None
-        except (httpx.HTTPError, OSError) as error:  # httpx lets some TLS errors through
-            raise backend_error("closed the connection early", repr(error)) from None
+            await connection.request(self._message(path, body, b"connection: close\r\n"), deadline)
+            status, reply = (
+                connection.status,
+                await connection.read_all(deadline, _DESCRIPTION_BYTES),
+            )
+        except Dropped as fault:
+            if self._secure and not connection.received:
+                raise self.network.tls.suspicion(fault.detail) from None
+            raise
+        finally:
+            connection.release(finished=False)
+        if self._forwarder and status == 407:
+            raise proxy_refusal(status)
+        if self._secure and status in (400, 495, 496) and b"SSL certificate" in reply:  # nginx
+            raise self.network.tls.rejection(f"HTTP {status}")
+        return status, reply
+
+    def _message(self, path: str, body: bytes | None, headers: bytes) -> bytes:
+        target = (self._prefix + path).encode()
+        if body is None:
+            return b"GET %s HTTP/1.1\r\n%s%s\r\n" % (target, self._head, headers)
+        return b"POST %s HTTP/1.1\r\n%s%scontent-length: %d\r\n\r\n%s" % (
+            (target, self._head, headers, len(body), body)
+        )
+
+    async def _connect(self, deadline: float) -> Connection:
+        seconds = min(self._connect_timeout, deadline - monotonic())
+        return await self._dialer.dial(lambda: Connection(self), seconds)
 
     def fail_calls(self, fault: BackendFault) -> None:
         for connection in self._active:
             connection.fail(detached(fault))
 
-    def close(self) -> None:
+    def drop_idle(self) -> None:
         for connection in list(self.idle):
             connection.fail(backend_error("was removed"))
 
-
-async def _content(reply: httpx.Response) -> bytes:
-    """httpx would inflate it without a bound, and pass an unknown encoding on as it is."""
-    inflater = inflater_for(reply.headers.get("content-encoding", ""))
-    content = bytearray()
-    async for part in reply.aiter_raw():
-        if inflater is None:
-            content += part
-        else:
-            inflater.feed(part)
-            while len(content) <= MAX_REPLY_BYTES and (piece := inflater.take()):
-                content += piece
-                await asyncio.sleep(0)
-        if len(content) > MAX_REPLY_BYTES:
-            raise _too_large()
-    if inflater is not None:
-        inflater.finish()
-    return bytes(content)
+    def close(self) -> None:
+        """Each connection that is in use closes when its call ends."""
+        self.closed = True
+        self.drop_idle()

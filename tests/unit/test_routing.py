@@ -13,6 +13,7 @@ import pytest
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, backend_error
+from gateway.resources.errands import HostName
 from gateway.telemetry.metrics import Metrics
 from gateway.upstream import breaker, pool
 from gateway.upstream import retries as retrying
@@ -165,8 +166,8 @@ async def watched(url):
 async def test_replicas_come_and_go_with_a_dns_name(monkeypatch):
     release, answer = asyncio.Event(), {"127.0.0.2", "127.0.0.3"}
 
-    async def resolve(name):
-        assert name == "pods.test"
+    async def resolve(name, seconds):
+        assert name.name == "pods.test"
         if not answer:
             raise socket.gaierror("no such name")
         return set(answer)
@@ -210,4 +211,4 @@ async def test_a_name_that_cannot_be_looked_up_is_a_warning(caplog):
 
 
 async def test_a_dual_stack_name_is_one_replica():
-    assert await pool.resolve("localhost") == {"127.0.0.1"}
+    assert await pool.resolve(HostName("localhost"), DEADLINE) == {"127.0.0.1"}

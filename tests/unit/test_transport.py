@@ -219,15 +219,13 @@ def certify(tmp_path, monkeypatch):
     trusted = trustme.CA()
     trusted.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    transport._tls.cache_clear()
 
     def context(name, authority=trusted):
         server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         authority.issue_cert(name).configure_cert(server)
         return server
 
-    yield context
-    transport._tls.cache_clear()
+    return context
 
 
 @pytest.mark.parametrize("name", WHOLE)
@@ -278,17 +276,17 @@ async def test_a_vanished_host_would_be_noticed(listen):
 
 
 @pytest.mark.parametrize("ending", [CLOSE, RESET])
-async def test_a_stale_connection_is_replaced_once(listen, ending):
-    peer = await listen([HELLO], [ending], [HELLO], [ending])
-    assert [await lean(peer.endpoint) for _ in range(2)] == [(200, b"hello")] * 2
-    await fault_of(lean(peer.endpoint))
-    assert len(peer.requests) == 5
+async def test_a_stale_connection_is_reported_and_nothing_is_sent_again(listen, ending):
+    peer = await listen([HELLO], [ending])
+    await lean(peer.endpoint)
+    assert [(await fault_of(lean(peer.endpoint))).stale for _ in range(2)] == [True, False]
+    assert len(peer.requests) == 3
 
 
 async def test_a_call_that_was_partly_answered_is_not_sent_again(listen):
     peer = await listen([HELLO], [OK, CLOSE])
     await lean(peer.endpoint)
-    await fault_of(lean(peer.endpoint))
+    assert not (await fault_of(lean(peer.endpoint))).stale
     assert len(peer.requests) == 2
 
 

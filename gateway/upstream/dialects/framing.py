@@ -8,6 +8,7 @@ import orjson
 from gateway.core.errors import backend_error
 
 MAX_RECORD_BYTES = 64 * 1024 * 1024
+_LINE_OVERHEAD = 48
 _CR = ord("\r")  # `in` is several times faster with a number
 
 
@@ -31,6 +32,11 @@ class Framer:
         self._data: list[bytes] = []  # the data lines of the event that has not ended yet
         self._size = 0
         self._after_cr = False
+
+    @property
+    def held(self) -> int:
+        """About how much memory the record that has not ended yet takes."""
+        return len(self._partial) + self._size + _LINE_OVERHEAD * len(self._data)
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The records that this chunk completes. An empty chunk is the end of the stream."""
