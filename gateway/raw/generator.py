@@ -3,21 +3,23 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import NoReturn
 
 from gateway.config.settings import ModelOptions
 from gateway.core.caller import Caller
 from gateway.core.errors import BackendFault, SetupError, not_ready
 from gateway.core.generator import Generator
-from gateway.core.request import Request
+from gateway.core.request import Chat, Request
 from gateway.core.usage import UsageMeter
 from gateway.raw.generation import RawGeneration
-from gateway.raw.model.files import HubUnreachable, ModelFiles, load_files
+from gateway.raw.model.files import ModelFiles
+from gateway.raw.model.loading import Loading
 from gateway.raw.model.profile import Profile, build_profile, carried_over, choose_template
 from gateway.raw.prepared import prepare
+from gateway.resources.errands import Errand
 from gateway.telemetry.metrics import Metrics
 from gateway.upstream.dialects.base import Dialect, Facts, notices
+from gateway.upstream.faults import OutOfFiles, Refused
 from gateway.upstream.fitting import in_common
 from gateway.upstream.pool import Pool
 from gateway.upstream.replica import MALFORMED, Replica, identify
@@ -25,8 +27,6 @@ from gateway.upstream.retries import Backends
 from gateway.upstream.sending import CallStage
 
 log = logging.getLogger("gateway")
-
-_HUB_RETRY_SECONDS = 30
 
 
 class RawGenerator:
@@ -37,26 +37,25 @@ class RawGenerator:
         self.options = options
         self.pool: Pool = Pool(options)
         self.profile: Profile | None = None
+        self._awaited: Loading | None = None  # files that the profile still lacks
         if isinstance(previous, RawGenerator) and previous.pool.suits(options):
             self.pool = previous.pool
             # So the model stays ready even while its backends are away.
             self.profile = previous.profile and carried_over(previous.profile, options)
+            self._awaited = previous._awaited
         self._took_over = self.profile is not None
         self._send = send
         self._metrics = metrics
         self._kinds: list[Facts] = []  # of the replicas that the profile was built for
-        self._hub_retry_at = float("inf")
         self._problem = ""
         self._notices: set[str] = set()
-        self._files: ModelFiles | None = None
+        self._loading: Loading | None = None
         if options.tokenizer:
-            try:
-                self._files = load_files(options.tokenizer)
-            except SetupError as error:
-                raise SetupError(f"tokenizer: {error}") from None
+            self._loading = _named_files(options.tokenizer, previous)
         # A bare name may be one of the templates that the backend's model id will lead to.
-        if self._files or not (options.chat_template or "").isidentifier():
-            choose_template(options, self._files or ModelFiles(), {}, None, "")
+        files = self._loading and self._loading.files
+        if files or not (options.chat_template or "").isidentifier():
+            choose_template(options, files or ModelFiles(), {}, None, "")
 
     @property
     def name(self) -> str:
@@ -64,7 +63,12 @@ class RawGenerator:
 
     @property
     def is_ready(self) -> bool:
-        return self.profile is not None
+        """An outage does not change this, but replicas that have all become another model do."""
+        pool = self.pool
+        if self.profile is None:
+            return False
+        identity = self.profile.backends.identity
+        return any(one.identity == identity for one in pool.replicas) or not pool.has_healthy
 
     @property
     def is_connecting(self) -> bool:
@@ -80,11 +84,26 @@ class RawGenerator:
 
     def ready(self) -> Profile:
         if self.profile is None:
-            raise not_ready()
+            raise self._not_ready()
         return self.profile
 
+    def _not_ready(self) -> BackendFault:
+        fault = not_ready()
+        if self._loading and self._loading.is_away:
+            return _no_files_yet(self._loading)
+        for replica in self.pool.replicas:
+            if isinstance(replica.failed_check, Refused | OutOfFiles):
+                fault.message = replica.failed_check.message
+            fault.detail = fault.detail or replica.problem or ""
+        return fault
+
     def prepare(self, request: Request, caller: Caller, meter: UsageMeter) -> RawGeneration:
-        return RawGeneration(prepare(request, caller, self.ready()), meter)
+        profile, loading = self.ready(), self._awaited
+        if loading and profile.template is None:
+            templated = request.may_template and self.options.template_inputs
+            if templated or isinstance(request.input, Chat):
+                raise _no_files_yet(loading)
+        return RawGeneration(prepare(request, caller, profile), meter)
 
     def close(self, successor: Generator | None = None) -> None:
         if not (isinstance(successor, RawGenerator) and successor.pool is self.pool):
@@ -125,8 +144,10 @@ class RawGenerator:
         kinds = _kinds(self._peers(leader))
         same = len(kinds) == len(self._kinds) and all(kind in self._kinds for kind in kinds)
         known = same and leader.identity == self.pool.identity
-        self.pool.settled = known and self._hub_retry_at == float("inf")
-        if known and monotonic() < self._hub_retry_at:
+        if self._loading and self._loading.has_news():
+            self._kinds, known = [], False
+        self.pool.settled = known and not (self._loading and self._loading.is_pending)
+        if known:
             return
         try:
             await self.discover(leader)
@@ -163,21 +184,44 @@ class RawGenerator:
         profile = await build_profile(backends, dialect, replica.ask, files, origin)
         self.profile, self._kinds, self.pool.identity = profile, _kinds(peers), identity
         self.pool.count_places()
+        self._awaited = self._loading if self._loading and self._loading.is_away else None
         return profile
 
     async def _load_files(self, facts: Facts) -> tuple[ModelFiles, str]:
-        self._hub_retry_at = float("inf")
-        if self._files:
-            return self._files, self.options.tokenizer or ""
-        if not facts.repository:
+        loading, wanted = self._loading, (facts.repository, facts.repository_revision)
+        if loading and self.options.tokenizer:
+            if loading.files is None:
+                raise SetupError(f"tokenizer: {loading.problem}")
+        elif not facts.repository:
+            self._loading = None
             return ModelFiles(), "the backend names no tokenizer files"
-        try:
-            files = await asyncio.to_thread(load_files, facts.repository, facts.repository_revision)
-        except SetupError as error:
-            if isinstance(error, HubUnreachable):
-                self._hub_retry_at = monotonic() + _HUB_RETRY_SECONDS
-            return ModelFiles(), str(error)
-        return files, facts.repository
+        elif not (loading and loading.was_delayed and (loading.source, loading.revision) == wanted):
+            loading = Loading(facts.repository, facts.repository_revision)
+            errand = Errand(loading.load)
+            await errand.wait(None)
+            errand.result()
+            self._loading = loading
+        if loading.files is None:
+            return ModelFiles(), str(loading.problem)
+        return loading.files, loading.source
+
+
+def _named_files(source: str, previous: Generator | None) -> Loading:
+    """A Hub that is away delays the model, not start-up. But no working model is given up."""
+    loading = Loading(source)
+    loading.load()
+    may_wait = loading.is_away and not (previous and previous.is_ready)
+    if loading.files is None and not may_wait:
+        raise SetupError(f"tokenizer: {loading.problem}")
+    return loading
+
+
+def _no_files_yet(loading: Loading) -> BackendFault:
+    message = (
+        "The model's template and tokenizer have not come from the Hugging Face Hub yet. Try "
+        "again, or start the gateway with --tokenizer and a folder."
+    )
+    return BackendFault("backend_unavailable", message, str(loading.problem), retry_after=5)
 
 
 def _kinds(dialects: Sequence[Dialect]) -> list[Facts]:

@@ -25,10 +25,6 @@ class Visit(Struct, eq=False):
     written: int = 0  # tokens
     cleared: bool = False  # it is over, and the replica is not suspected of dying from it
 
-    @property
-    def is_running(self) -> bool:
-        return self.ended == math.inf
-
 
 class Record(Struct, eq=False, weakref=True):
     """What a request shares with its exact repeats."""
@@ -38,8 +34,7 @@ class Record(Struct, eq=False, weakref=True):
     barred_until: float = 0
     trusted: bool = False  # a replica has survived it
     doubts: int = 0  # calls that have failed or wait for a trial; the others wait for them
-    first: Visit | None = None  # the oldest of its calls that is running, as far as is known
-    latest: Visit | None = None
+    running: dict[Visit, None] = field(default_factory=dict)  # the oldest first
 
     def refuse_if_barred(self) -> None:
         if self.barred_until and (left := self.barred_until - monotonic()) > 0:

@@ -24,7 +24,7 @@ log = logging.getLogger("gateway")
 
 POLL_SECONDS = 0.01
 ALONE_SECONDS = 1.0  # a replica that has run a call for this long has probably survived it
-_SURVIVED_TOKENS = 8  # and so has one that wrote this many
+SURVIVED_TOKENS = 8  # and so has one that wrote this many
 # Replicas often go together, as with their node. Those who moved at once would die twice.
 _SETTLE_SECONDS = 0.5
 _TRIALS_SECONDS = 3.0  # for all who were present at one death
@@ -209,12 +209,12 @@ def _is_over(trial: Visit | None) -> bool:
     if trial is None:
         return True
     # One that has failed keeps others away until it is known whether the replica is dying.
-    return trial.written >= _SURVIVED_TOKENS or trial.cleared
+    return trial.written >= SURVIVED_TOKENS or trial.cleared
 
 
 def _judge(case: _Case) -> None:
     accused, case.accused = case.accused, []
-    likeliest = max(accused, key=lambda one: (one.visit.written < _SURVIVED_TOKENS, one.visit.sent))
+    likeliest = max(accused, key=lambda one: (one.visit.written < SURVIVED_TOKENS, one.visit.sent))
     for one in accused:
         record = one.record
         record.doubts -= 1

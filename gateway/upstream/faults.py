@@ -1,6 +1,7 @@
 """The failures of a connection that are not all treated alike."""
 
 import errno
+import ssl
 
 from gateway.core.errors import BackendFault, Unreachable, backend_error
 
@@ -19,7 +20,9 @@ class OutOfFiles(BackendFault):
     """The gateway's own trouble, which says nothing of the replica."""
 
 
-def dropped(cause: BaseException | None) -> Dropped:
+def dropped(cause: BaseException | None) -> BackendFault:
+    if type(cause) is ssl.SSLError:  # its subclasses are ways to close
+        return backend_error("broke the TLS protocol", repr(cause))
     fault = backend_error("closed the connection early", repr(cause))
     return Dropped(fault.code, fault.message, fault.detail)
 

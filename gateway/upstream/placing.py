@@ -5,10 +5,12 @@ from functools import partial
 from time import monotonic
 
 from gateway.upstream.conduct import Conduct, Record
-from gateway.upstream.deaths import ALONE_SECONDS, POLL_SECONDS
+from gateway.upstream.deaths import ALONE_SECONDS, SURVIVED_TOKENS
 from gateway.upstream.faults import timed_out
 from gateway.upstream.pool import Pool
 from gateway.upstream.replica import Identity, Replica
+
+_POLL_SECONDS = 0.025
 
 
 class Placing:
@@ -31,8 +33,7 @@ class Placing:
         while True:
             record = pool.deaths.recall(conduct)
             record.refuse_if_barred()
-            # Other requests' failures do not hold up one that has been answered before.
-            if not (record.doubts and (record.deaths or not record.trusted)):
+            if not self._awaits_news(record):
                 if home := self._home(record):
                     if not home.is_full:
                         return home
@@ -42,15 +43,23 @@ class Placing:
                     return picked
             if monotonic() >= deadline:
                 raise timed_out()
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             picked = pool.pick(self._identity, self._affinity, self._tried, conduct.key)
+
+    def _awaits_news(self, record: Record) -> bool:
+        """Whether another of its calls may be just about to show that it kills replicas."""
+        if record.trusted and not record.deaths:
+            return False
+        recently = monotonic() - ALONE_SECONDS
+        dying = any((visit.replica.died_at or 0) > recently for visit in record.running)
+        return dying or record.doubts > 0
 
     def _home(self, record: Record) -> Replica | None:
         """Where the request is running, if this call has to join it there."""
-        conduct, latest, home = self._conduct, record.latest, None
-        if record.deaths and latest and latest.is_running:
-            home = latest.replica
-        elif conduct.running and (record.deaths or (self._pool.is_large and not record.trusted)):
+        conduct, home = self._conduct, None
+        if record.deaths and record.running:
+            home = next(reversed(record.running)).replica
+        elif conduct.running and self._pool.is_large and not record.trusted:
             home = conduct.home
         if home is None or home.died_at is not None or home in self._tried:
             return None
@@ -58,12 +67,11 @@ class Placing:
 
     def _may_spread(self, record: Record, picked: Replica) -> bool:
         """Identical requests that arrive together give the first a moment to show what it does."""
-        first = record.first
-        if record.trusted or first is None or first.replica is picked or not first.is_running:
+        if record.trusted or self._conduct.running or not (record.running and self._pool.is_large):
             return True
-        if not self._pool.is_large or self._conduct.running:
-            return True
-        return first.written > 0 or monotonic() >= first.sent + ALONE_SECONDS
+        first = next(iter(record.running))
+        survives = first.written >= SURVIVED_TOKENS or monotonic() >= first.sent + ALONE_SECONDS
+        return survives or first.replica is picked
 
     async def _trial(self, record: Record) -> Replica:
         pool = self._pool

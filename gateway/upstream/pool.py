@@ -49,6 +49,10 @@ class Pool:
         """Whether one request could kill more than two replicas, if nothing prevented it."""
         return len(self.replicas) > 2
 
+    @property
+    def has_healthy(self) -> bool:
+        return any(replica.problem is None for replica in self.replicas)
+
     def serving(self) -> list[Replica]:
         return [r for r in self.replicas if r.dialect and r.identity == self.identity]
 

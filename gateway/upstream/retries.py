@@ -119,12 +119,12 @@ class Retries:
         self.replica = await placing.replica(self.replica, self._deadline)
 
     def begin(self) -> Visit:
-        conduct, record = self._conduct, self._conduct.record
-        visit = self._visit = record.latest = Visit(self.replica, monotonic())
+        conduct = self._conduct
+        record = self._record = conduct.record
+        visit = self._visit = Visit(self.replica, monotonic())
         conduct.home = self.replica
         conduct.running += 1
-        if record.first is None or not record.first.is_running:
-            record.first = visit
+        record.running[visit] = None
         if record.deaths:
             self._backends.pool.deaths.begin_trial(visit)
         return visit
@@ -132,6 +132,7 @@ class Retries:
     def end(self) -> None:
         self._visit.ended, self._visit.cleared = monotonic(), True
         self._conduct.running -= 1
+        del self._record.running[self._visit]
 
     def note_success(self, is_answer: bool) -> None:
         replica, conduct = self.replica, self._conduct

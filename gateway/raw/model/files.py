@@ -1,26 +1,16 @@
 """A model's tokenizer files, from a folder or the Hugging Face Hub."""
 
-import errno
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gateway.core.errors import SetupError
 from gateway.core.request import Json
+from gateway.raw.model.hub import HubAway, HubUnreachable, cached, download, locate
 from gateway.raw.model.vocabulary import Vocabulary
 
-_WANTED = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("generation_config.json", "config.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-]
-_HUB_CACHE_PATH = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
-
-
-class HubUnreachable(SetupError):
-    """Trying again later may work."""
+__all__ = ["HubUnreachable", "ModelFiles", "load_files", "read_files", "read_text"]
 
 
 @dataclass(frozen=True)
@@ -36,45 +26,16 @@ class ModelFiles:
 
 
 def load_files(source: str, revision: str | None = None) -> ModelFiles:
-    """Blocks on disk and network."""
-    path = Path(source).expanduser()
-    if path.exists():
-        return _read(path if path.is_dir() else path.parent)
-    if cached := _HUB_CACHE_PATH.search(source):  # a path on the backend's own disk
-        source, revision = f"{cached[1]}/{cached[2]}", cached[3]
-    source = re.sub(r"^https://huggingface\.co/|/+$", "", source)
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-        raise SetupError(f"{source!r} is neither a folder here nor a Hub repository")
-    return _read(_download(source, revision))
-
-
-def _download(repository: str, revision: str | None) -> Path:
-    # Imported late: it takes longer to load than the rest of the gateway.
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
+    """Blocks on disk and network. A server uses `Loading`, which has a deadline."""
+    place = locate(source, revision)
+    if isinstance(place, Path):
+        return read_files(place)
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=_WANTED))
-    except errors.RevisionNotFoundError:
-        if revision is None:
-            raise SetupError(f"{repository} has no main branch") from None
-        return _download(repository, None)
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise SetupError(
-            f"{repository} is not a folder here, and the Hub has no such repository or keeps it "
-            "gated (set HF_TOKEN)"
-        ) from None
-    except Exception as error:  # the client's network errors have no common base
-        if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.ENOSPC):
-            raise HubUnreachable(
-                f"the files of {repository} cannot be saved ({error.strerror}); "
-                "set HF_HOME to a writable folder"
-            ) from None
-        raise HubUnreachable(
-            f"{repository} is not a folder here, and the Hub did not give it "
-            f"({type(error).__name__})"
-        ) from None
+        return read_files(download(place))
+    except HubAway:
+        if folder := cached(place):
+            return read_files(folder)
+        raise
 
 
 def read_text(path: Path) -> str:
@@ -93,7 +54,7 @@ def _read_json(path: Path) -> Json:
         raise SetupError(f"{path} is not a JSON object: {error}") from None
 
 
-def _read(folder: Path) -> ModelFiles:
+def read_files(folder: Path) -> ModelFiles:
     config = _read_json(folder / "special_tokens_map.json") | {
         name: value for name, value in _read_json(folder / "tokenizer_config.json").items() if value
     }
