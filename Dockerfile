@@ -12,13 +12,14 @@ RUN python -m pip --python /opt/gateway install --no-deps . \
 
 FROM python:3.13-slim
 COPY --from=build /opt/gateway /opt/gateway
+COPY deploy/healthcheck.py /opt/
 # /tmp is the only place written to: files from the Hub, and the metrics of --workers.
 ENV PATH=/opt/gateway/bin:$PATH GATEWAY_HOST=0.0.0.0 HF_HOME=/tmp/huggingface
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532
 EXPOSE 8000
 HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \
-    CMD ["python", "-c", "import http.client as h, os, sys; c = h.HTTPConnection('127.0.0.1', int(os.getenv('GATEWAY_PORT') or 8000)); c.request('GET', '/healthz'); sys.exit(c.getresponse().status != 200)"]
+    CMD ["python", "/opt/healthcheck.py"]
 # No shell in between: the gateway itself gets SIGTERM, and drains.
 ENTRYPOINT ["gateway"]
 CMD ["serve"]

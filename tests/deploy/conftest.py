@@ -10,9 +10,8 @@ from tests.support.model import tiny_model
 
 @pytest.fixture(scope="session")
 def image(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("image")
-    yield build(folder)
-    shutil.rmtree(folder)
+    with build(tmp_path_factory.mktemp("image")) as image:
+        yield image
 
 
 @pytest.fixture(scope="module")

@@ -1,84 +1,91 @@
-"""Follows the Dockerfile without a container engine.
+"""Builds the Dockerfile with buildah, on a stand-in for its base, and runs the image.
 
-Each stage is an empty folder that bubblewrap makes the root. This machine's /usr and /etc, and a
-Python of the version that FROM names, stand in for the base image. Nothing runs as root.
+buildah's chroot isolation has no read-only root and no process 1, which Kubernetes gives. So most
+tests start the built image's files with bubblewrap, as the image's own configuration says.
 """
 
 import json
 import os
 import re
-import shlex
-import shutil
 import signal
 import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from string import Template
 
+from tests.deploy import manual
+from tests.deploy.base_image import PATH, network_variables, write_base
 from tests.support.gateway import REPOSITORY, Gateway
 from tests.support.programs import program, unavailable
 from tests.support.redis import free_port
 
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ssl", "/etc/pki", "/etc/ca-certificates")
-_LOOKUP = ("/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf", "/etc/ld.so.cache")
-# How this machine reaches PyPI and the Hub.
-_NETWORK = re.compile(r"PIP_.*|HF_ENDPOINT|HF_HUB_DISABLE_XET|SSL_CERT_.*|(?i:.*_proxy)")
+
+class Buildah:
+    """Keeps its images in `folder`."""
+
+    def __init__(self, folder):
+        self._command = [program("buildah"), f"--root={folder}/images", f"--runroot={folder}/run"]
+        if os.getuid():  # an ordinary user's overlay is mounted where only buildah sees it
+            self._command.append("--storage-driver=vfs")
+
+    def __call__(self, *args):
+        env = os.environ | {"BUILDAH_ISOLATION": "chroot", "BUILDAH_FORMAT": "docker"}
+        command = [*self._command, *map(str, args)]
+        done = subprocess.run(command, cwd=REPOSITORY, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, f"buildah {args[0]}\n{done.stdout}{done.stderr}"
+        return done.stdout.strip()
 
 
-def instructions():
-    text = re.sub(r"(?m)^#.*\n", "", (REPOSITORY / "Dockerfile").read_text())
-    return [line.split(None, 1) for line in text.replace("\\\n", "").splitlines() if line]
+@contextmanager
+def build(folder):
+    trial = subprocess.run([program("bwrap"), "--bind", "/", "/", "true"], capture_output=True)
+    if trial.returncode:
+        unavailable(f"bubblewrap cannot run here: {trial.stderr.decode()}")
+    buildah = Buildah(folder)
+    (documented,) = (one for one in manual.commands("deployment.md") if one[1] == "build")
+    try:
+        for base in {*re.findall(r"(?m)^FROM (\S+)", (REPOSITORY / "Dockerfile").read_text())}:
+            _stand_in_for(base, buildah)
+        buildah("bud", "--pull-never", *documented[2:])
+        yield Image(buildah, documented[documented.index("-t") + 1])
+    finally:
+        buildah("rm", "--all")
+        buildah("rmi", "--all")
 
 
-USER = int(dict(instructions())["USER"].split(":")[0])
+def _stand_in_for(base, buildah):
+    container = buildah("from", "scratch")
+    write_base(Path(buildah("mount", container)), re.fullmatch(r"python:(3\.\d+)-slim", base)[1])
+    variables = network_variables() | {"PATH": PATH}
+    buildah("config", *(f"--env={name}={value}" for name, value in variables.items()), container)
+    buildah("run", container, "python", "-m", "ensurepip")
+    buildah("commit", "--rm", container, f"docker.io/library/{base}")
 
 
-def _give_to_user(folder):
-    if os.getuid() == 0:
-        for path in (folder, *folder.rglob("*")):
-            os.lchown(path, USER, USER)
+class Image:
+    def __init__(self, buildah, name):
+        self._buildah = buildah
+        self._container = buildah("from", "--pull-never", name)
+        self.root = Path(buildah("mount", self._container))
+        self.config = json.loads(buildah("inspect", "--type=image", name))["Docker"]["config"]
+        self.health_check = self.config["Healthcheck"]["Test"][1:]
 
+    def run_with_buildah(self, *argv):
+        return self._buildah("run", self._container, "--", *argv)
 
-def _in_context(source):
-    everything, *rules = re.findall(r"(?m)^[^#\n].*", (REPOSITORY / ".dockerignore").read_text())
-    assert everything == "*" and f"!{source}" in rules, f".dockerignore hides {source}"
-    return REPOSITORY / source
-
-
-class Stage:
-    def __init__(self, root, base):
-        version = re.fullmatch(r"python:(\d\.\d+)-slim", base)[1]
-        ask = [program(f"python{version}"), "-c", "import sys; print(sys.base_prefix)"]
-        self._python = subprocess.check_output(ask, text=True).strip()
-        self.root = root
-        self.workdir = "/"
-        self.env = {"PATH": "/base:/usr/bin:/bin", "HOME": "/"}
-        self.declared = {}
-        for name in ("tmp", "base"):
-            (root / name).mkdir(parents=True)
-        # bwrap would make these as root, and a build step may have to write there, as in /opt.
-        self.path(self._python).parent.mkdir(parents=True, exist_ok=True)
-        (root / "base/python").symlink_to(f"{self._python}/bin/python{version}")
-
-    def path(self, inside):
-        return self.root / Path(self.workdir, inside).relative_to("/")
-
-    def command(self, argv, env=None, options=(), writable=False):
-        """The root is read-only, unless this is a build step."""
+    def command(self, argv, env=None, options=()):
         sandbox = [program("bwrap"), "--die-with-parent", "--unshare-pid", "--as-pid-1"]
         sandbox += ["--bind", self.root, "/", "--dev", "/dev", "--proc", "/proc", *options]
-        # After the options, or a fresh /tmp would hide a Python that lies below /tmp.
-        for path in (*_SYSTEM, *_LOOKUP, "/etc/pip.conf", self._python):
-            sandbox += ["--dir", Path(path).parent, "--ro-bind-try", path, path]
-        sandbox += ["--remount-ro", "/dev", "--chdir", self.workdir, "--clearenv"]
-        if not writable:
-            sandbox += ["--remount-ro", "/"]
-        network = {name: value for name, value in os.environ.items() if _NETWORK.fullmatch(name)}
-        for name, value in (network | self.env | (env or {})).items():
+        for path in ("/etc/hosts", "/etc/resolv.conf"):
+            sandbox += ["--ro-bind-try", path, path]
+        sandbox += ["--remount-ro", "/dev", "--remount-ro", "/", "--clearenv"]
+        sandbox += ["--chdir", self.config["WorkingDir"] or "/"]
+        own = dict(variable.split("=", 1) for variable in self.config["Env"])
+        for name, value in ({"HOME": "/"} | own | (env or {})).items():
             sandbox += ["--setenv", name, value]
         if os.getuid() == 0:
-            sandbox += ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups"]
+            user, group = self.config["User"].split(":")
+            sandbox += ["setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups"]
             sandbox += ["--pdeathsig=keep"]
         return [*map(str, [*sandbox, *argv])]
 
@@ -86,49 +93,18 @@ class Stage:
         command = self.command(argv, **how)
         return subprocess.run(command, capture_output=True, text=True, timeout=900)
 
-    def copy(self, sources, target):
-        for source in sources:
-            if source.is_dir():
-                ignore = shutil.ignore_patterns("__pycache__")
-                shutil.copytree(source, self.path(target), symlinks=True, ignore=ignore)
-            else:
-                shutil.copy(source, self.path(target))
-
-    def follow(self, verb, text, stages):
-        match verb:
-            case "ENV":
-                for name, value in (word.split("=", 1) for word in shlex.split(text)):
-                    self.env[name] = Template(value).substitute(self.env)
-            case "WORKDIR":
-                self.workdir = text
-                self.path(".").mkdir()
-            case "COPY" if text.startswith("--from="):
-                origin, source, target = text.removeprefix("--from=").split()
-                self.copy([stages[origin].path(source)], target)
-            case "COPY":
-                *sources, target = text.split()
-                self.copy(map(_in_context, sources), target)
-            case "RUN":
-                _give_to_user(self.root)
-                done = self.run(["sh", "-c", text], writable=True)
-                assert done.returncode == 0, f"RUN {text}\n{done.stdout}{done.stderr}"
-            case "ENTRYPOINT" | "CMD" | "HEALTHCHECK":
-                self.declared[verb] = json.loads(text[text.index("[") :])
-            case _:
-                assert verb in ("USER", "EXPOSE"), f"these tests cannot follow {verb}"
-
     @contextmanager
     def start(self, args=(), env=None, mounts=None, tmp=True, isolated=False):
         """Like `docker run --read-only`: on a free loopback port, unless it has no network."""
         options = ["--perms", "1777", "--tmpfs", "/tmp"] if tmp else []
         for inside, outside in (mounts or {}).items():
-            self.path(inside).mkdir(parents=True, exist_ok=True)
+            (self.root / inside.lstrip("/")).mkdir(parents=True, exist_ok=True)
             options += ["--ro-bind", outside, inside]
         if isolated:
             options.append("--unshare-net")
         else:
             env = {"GATEWAY_HOST": "127.0.0.1", "GATEWAY_PORT": free_port()} | (env or {})
-        argv = [*self.declared["ENTRYPOINT"], *(args or self.declared["CMD"])]
+        argv = [*self.config["Entrypoint"], *(args or self.config["Cmd"])]
         with tempfile.TemporaryDirectory(prefix="container-") as name:
             container = Container(self, argv, env, options, Path(name))
             try:
@@ -155,21 +131,3 @@ class Container(Gateway):
         """Goes to process 1, as a container engine sends it."""
         if self.process.poll() is None:
             os.kill(self.pid, number)
-
-
-def build(folder):
-    trial = subprocess.run([program("bwrap"), "--bind", "/", "/", "true"], capture_output=True)
-    if trial.returncode:
-        unavailable(f"bubblewrap cannot run here: {trial.stderr.decode()}")
-    stages, stage = {}, None
-    for verb, text in instructions():
-        if verb == "FROM":
-            base, _, name = text.partition(" AS ")
-            stage = stages[name] = Stage(folder / f"stage-{len(stages)}", base)
-        else:
-            stage.follow(verb, text, stages)
-    # Whatever the image needs must have been copied out of the earlier stages.
-    for earlier in stages.values():
-        if earlier is not stage:
-            shutil.rmtree(earlier.root)
-    return stage

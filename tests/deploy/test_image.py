@@ -1,4 +1,4 @@
-"""The Dockerfile's own steps, run as an ordinary user on a read-only root."""
+"""The built image, run as its own user on a read-only root."""
 
 import os
 import shlex
@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from gateway import __version__
+from gateway.api.playground.document import document
 from gateway.local import DEFAULT_MODEL
 from tests.deploy import manual
 from tests.support.backends.script import Gate
@@ -27,6 +29,18 @@ def test_it_holds_the_pinned_packages_and_no_others(image):
     assert len(installed) > 20
 
 
+def test_buildah_runs_it_as_a_user_who_cannot_change_it(image):
+    ask = "import os; print(os.getuid(), os.getgid(), os.access('/opt/gateway/bin', os.W_OK))"
+    assert image.run_with_buildah("python", "-c", ask) == "65532 65532 False"
+    assert __version__ in image.run_with_buildah(*image.config["Entrypoint"], "--version")
+
+
+def test_it_has_the_playground_and_not_the_sources(image, tgi, tokenizer):
+    assert not (image.root / "src").exists()
+    with image.start(["serve", "--backend", tgi.url, "--playground"], mounts=tokenizer) as container:
+        assert container.http.get("/playground").content == document()[0]
+
+
 def test_it_serves_with_nowhere_to_write(image, tgi, tokenizer):
     for place in ("/tmp", "/opt/gateway", "/dev/shm", "/"):
         assert "Read-only" in image.run(["touch", f"{place}/file"]).stderr
@@ -36,13 +50,13 @@ def test_it_serves_with_nowhere_to_write(image, tgi, tokenizer):
         assert Path(f"/proc/{container.pid}").stat().st_uid != 0
         assert Served(container, tgi).chat().text == "Hello world"
         assert container.metric("gateway_tokens_total") > 0
-        assert image.run(image.declared["HEALTHCHECK"], env=container.env).returncode == 0
+        assert image.run(image.health_check, env=container.env).returncode == 0
         assert "Warning" not in container.stderr
-    assert image.run(image.declared["HEALTHCHECK"], env=container.env).returncode == 1
+    assert image.run(image.health_check, env=container.env).returncode == 1
 
 
 def test_it_is_healthy_on_every_address_before_its_backend_is_up(image):
-    check = shlex.join(image.declared["HEALTHCHECK"])
+    check = shlex.join(image.health_check)
     script = f"gateway serve & for _ in $(seq 300); do {check} && exit; sleep 0.2; done; exit 1"
     env = {"GATEWAY_BACKEND": "http://127.0.0.1:8080"}
     done = image.run(["sh", "-c", script], env=env, options=["--unshare-net"])
