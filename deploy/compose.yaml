@@ -22,6 +22,8 @@ services:
     # It can start before them. This makes it stop first, so that running answers can finish.
     depends_on: [tgi, redis]
     stop_grace_period: 30s
+    # For each of --workers, allow --max-memory-bytes (512 MiB by default) and 256 MiB.
+    mem_limit: 1g
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]

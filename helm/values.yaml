@@ -9,7 +9,18 @@ settings:
   drain_delay: 5
   drain_timeout: 25
 
-# Variables read from existing Secrets. A pod does not start while one is missing.
+# Let running pods take up a change of settings. One that needs a restart still replaces them.
+liveReload: false
+
+# Names of existing Secrets, each mounted as /etc/gateway-secrets/NAME/, with a file for each entry.
+# They are for key_file, backend_ca, backend_cert and backend_key.
+secretFiles: []
+
+# Serve HTTPS from the pods, with the tls.crt and tls.key of this Secret.
+tls:
+  secretName: ""
+
+# Variables read from existing Secrets, once, at a pod's start. It waits while one is missing.
 secretEnv: {}
 #  GATEWAY_API_KEY: {name: gateway, key: api-keys}  # comma-separated
 #  GATEWAY_BACKEND_TOKEN: {name: gateway, key: backend-token}
@@ -27,7 +38,8 @@ replicaCount: 2
 
 resources:
   requests: {cpu: 500m, memory: 512Mi}
-  limits: {memory: 1Gi}
+  # auto follows from settings.max_memory_bytes and settings.workers, and is 1Gi at their defaults.
+  limits: {memory: auto}
 
 # A small Redis without persistence, for this release alone. For your own Redis leave it off, and
 # set settings.redis or secretEnv.GATEWAY_REDIS.
@@ -60,6 +72,7 @@ podDisruptionBudget:
 serviceMonitor:
   enabled: false
   labels: {}
+  tlsConfig: {}  # if the pods serve HTTPS. By default, their certificate is not checked
 
 networkPolicy:
   enabled: false

@@ -66,6 +66,7 @@ spec:
               exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: 500m, memory: 512Mi}
+            # For each of --workers, allow --max-memory-bytes (512 MiB by default), the cache and 256 MiB.
             limits: {memory: 1Gi}
           securityContext:
             readOnlyRootFilesystem: true

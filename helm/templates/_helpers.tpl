@@ -53,39 +53,3 @@ allowPrivilegeEscalation: false
 capabilities: {drop: [ALL]}
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
-
-{{/* The settings file. It never goes through tpl, because chat templates hold braces too. */}}
-{{- define "gateway.settings" -}}
-{{- include "gateway.check" . -}}
-{{- $settings := deepCopy .Values.settings -}}
-{{- with .Values.backends }}{{ $_ := set $settings "backends" . }}{{ end -}}
-{{- if .Values.redis.enabled -}}
-{{- $_ := set $settings "redis" (printf "redis://%s-redis:6379" (include "gateway.name" .)) -}}
-{{- end -}}
-{{ toYaml $settings }}
-{{ end }}
-
-{{/* Mistakes that values.schema.json cannot put in plain words. */}}
-{{- define "gateway.check" -}}
-{{- $settings := .Values.settings -}}
-{{- $own := or $settings.backends $settings.backend $settings.models -}}
-{{- if not (or .Values.backends $own) -}}
-{{- fail "set backends, as in --set 'backends={http://tgi:8080}', or settings.models" -}}
-{{- else if and .Values.backends $own -}}
-{{- fail "give the backends once: in backends, or in settings" -}}
-{{- end -}}
-{{- if or $settings.host $settings.port -}}
-{{- fail "the pods listen on port 8000 of every address: remove settings.host and settings.port, and use service.port" -}}
-{{- end -}}
-{{- if and .Values.redis.enabled (or $settings.redis .Values.secretEnv.GATEWAY_REDIS) -}}
-{{- fail "redis.enabled runs a Redis of its own: turn it off to use settings.redis or GATEWAY_REDIS" -}}
-{{- end -}}
-{{- /* The gateway only warns of an unknown variable, so a misspelt one would leave it open. */ -}}
-{{- $secrets := list "GATEWAY_API_KEY" "GATEWAY_BACKEND_TOKEN" "GATEWAY_REDIS" -}}
-{{- range $name, $_ := .Values.secretEnv -}}
-{{- $used := contains (printf "${%s}" $name) (toJson $settings) -}}
-{{- if and (hasPrefix "GATEWAY" (upper $name)) (not (or $used (has $name $secrets))) -}}
-{{- fail (printf "nothing reads secretEnv.%s: use one of %s" $name (join ", " $secrets)) -}}
-{{- end -}}
-{{- end -}}
-{{- end }}

@@ -1,5 +1,7 @@
 {{- $delay := dig "drain_delay" 0 .Values.settings | ceil | int64 -}}
 {{- $timeout := dig "drain_timeout" 25 .Values.settings | ceil | int64 -}}
+{{- $scheme := include "gateway.https" . | empty | ternary "" ", scheme: HTTPS" -}}
+{{- $secrets := include "gateway.secrets" . | fromJsonArray -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -19,7 +21,7 @@ spec:
       labels:
         {{- merge (include "gateway.labels" (list . "gateway") | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations:
-        checksum/settings: {{ include "gateway.settings" . | sha256sum | quote }}
+        checksum/settings: {{ include "gateway.checksum" . | quote }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -50,15 +52,15 @@ spec:
             - {name: http, containerPort: 8000}
           startupProbe:
             # A tokenizer from the Hub is downloaded before the first reply.
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http{{ $scheme }}}
             periodSeconds: 2
             failureThreshold: 150
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http{{ $scheme }}}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http{{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 5
           {{- if $delay }}
@@ -67,12 +69,16 @@ spec:
               exec: {command: [sleep, {{ $delay | quote }}]}
           {{- end }}
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- include "gateway.resources" . | nindent 12 }}
           securityContext:
             {{- include "gateway.restricted" . | nindent 12 }}
           volumeMounts:
             - {name: settings, mountPath: /etc/gateway, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- /* Whole folders: the kubelet never updates a subPath. */}}
+            {{- range $index, $name := $secrets }}
+            - {name: gateway-secret-{{ $index }}, mountPath: /etc/gateway-secrets/{{ $name }}, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -82,6 +88,11 @@ spec:
             name: {{ include "gateway.name" . }}
         - name: tmp
           emptyDir: {}
+        {{- range $index, $name := $secrets }}
+        - name: gateway-secret-{{ $index }}
+          secret:
+            secretName: {{ quote $name }}
+        {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

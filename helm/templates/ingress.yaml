@@ -12,6 +12,9 @@
   "nginx.ingress.kubernetes.io/proxy-send-timeout" $patience
   "nginx.ingress.kubernetes.io/proxy-body-size" (dig "max_body_bytes" 16777216 $settings | int64 | toString)
 }}
+{{- if include "gateway.https" . }}
+{{- $_ := set $nginx "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS" }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:

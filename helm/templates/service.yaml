@@ -11,4 +11,9 @@ spec:
   selector:
     {{- include "gateway.selector" (list . "gateway") | nindent 4 }}
   ports:
-    - {name: http, port: {{ .Values.service.port | int64 }}, targetPort: http}
+    - name: http
+      port: {{ .Values.service.port | int64 }}
+      targetPort: http
+      {{- if include "gateway.https" . }}
+      appProtocol: https
+      {{- end }}

@@ -11,5 +11,11 @@ spec:
     matchLabels:
       {{- include "gateway.selector" (list . "gateway") | nindent 6 }}
   endpoints:
-    - {port: http, path: /metrics}
+    - port: http
+      path: /metrics
+      {{- if include "gateway.https" . }}
+      scheme: https
+      # Prometheus calls a pod's address, which no certificate names, and sends no secret.
+      tlsConfig: {{ .Values.serviceMonitor.tlsConfig | default (dict "insecureSkipVerify" true) | toJson }}
+      {{- end }}
 {{- end }}

@@ -1,6 +1,9 @@
 # Every part of the chart turned on, and every value away from its default.
 backends: ["dns+http://tgi:8080", "http://spare:8080"]
 settings: {drain_delay: 2.5, drain_timeout: 120, total_timeout: 1800, max_body_bytes: 64000000}
+liveReload: true
+secretFiles: [gateway, backends.example.com]
+tls: {secretName: pod-certificate}
 secretEnv:
   GATEWAY_API_KEY: {name: gateway, key: api-keys}
   GATEWAY_BACKEND_TOKEN: {name: gateway, key: backend-token}
@@ -19,7 +22,7 @@ ingress:
   annotations: {nginx.ingress.kubernetes.io/proxy-send-timeout: "30"}
 autoscaling: {enabled: true, minReplicas: 3, maxReplicas: 30, targetCPUUtilizationPercentage: 50}
 podDisruptionBudget: {enabled: true}
-serviceMonitor: {enabled: true, labels: {release: prometheus}}
+serviceMonitor: {enabled: true, labels: {release: prometheus}, tlsConfig: {serverName: llm}}
 networkPolicy:
   enabled: true
   from: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]

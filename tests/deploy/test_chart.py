@@ -7,9 +7,10 @@ import pytest
 import yaml
 
 from gateway import __version__
-from gateway.config.settings import Settings
+from gateway.config.changes import NEEDS_RESTART
+from gateway.config.settings import MIB, Settings
 from tests.deploy import manual
-from tests.deploy.cluster import CHART, EVERYTHING, MINIMAL, helm, render
+from tests.deploy.cluster import CHART, EVERYTHING, MINIMAL, Manifests, helm, render
 from tests.support.gateway import REPOSITORY
 
 NGINX = "nginx.ingress.kubernetes.io/"
@@ -57,6 +58,10 @@ def test_every_value_is_in_the_schema_the_tests_and_the_manual():
         ({"secretEnv": {"GATEWAY_APIKEY": {"name": "a", "key": "b"}}}, "GATEWAY_API_KEY"),
         ({"secretEnv": {"GATEWAY_API_KEY": "the-key-itself"}}, "object"),
         ({"ingress": {"enabled": True, "tlsSecretName": "a"}}, "needs ingress.host"),
+        ({"tls": {"secretName": "a"}, "settings": {"tls_cert": "/b"}}, "certificate once"),
+        ({"settings": {"backend_ca": "/etc/gateway-secrets/ca/ca.crt"}}, "Secret ca: add it"),
+        ({"secretFiles": ["a/b"]}, "secretFiles"),
+        ({"liveReload": "yes"}, "boolean"),
     ],
 )
 def test_a_wrong_value_is_refused(values, advice):
@@ -65,8 +70,9 @@ def test_a_wrong_value_is_refused(values, advice):
     assert advice in done.stderr
 
 
+@pytest.mark.parametrize("live", [False, True])
 @pytest.mark.parametrize("ending", ["", "\n", "\n\n"])
-def test_settings_arrive_unchanged(ending):
+def test_settings_arrive_unchanged(ending, live):
     settings = {
         "max_body_bytes": 16_000_000,
         "cache_memory_bytes": 8 * 2**30,
@@ -79,7 +85,7 @@ def test_settings_arrive_unchanged(ending):
         + ending,
         "tokenizer": f"last\nin the file{ending}",
     }
-    rendered = settings_file(render(MINIMAL | {"settings": settings}))
+    rendered = settings_file(render(MINIMAL | {"settings": settings, "liveReload": live}))
     assert rendered == DEFAULTS["settings"] | MINIMAL | settings
     assert type(rendered["max_body_bytes"]) is type(rendered["cache_memory_bytes"]) is int
 
@@ -89,6 +95,69 @@ def test_pods_restart_when_the_settings_change_and_only_then():
     assert render(MINIMAL | {"replicaCount": 5}).pod() == first
     for change in ({"backends": ["b"]}, {"settings": {"retries": 0}}, {"redis": {"enabled": True}}):
         assert render(MINIMAL | change).pod() != first
+
+
+def test_with_live_reload_pods_restart_only_for_what_needs_it():
+    def pod(**settings):
+        values = {"liveReload": True, "settings": {"api_keys": ["a"]} | MINIMAL | settings}
+        return render(values).pod()
+
+    first = pod()
+    keys = [{"name": "team", "key_sha256": "0" * 64}]
+    assert pod(backends=["b"], retries=0, api_keys=[], keys=keys, max_body_bytes=9) == first
+    for name in {*NEEDS_RESTART, "tls_cert"} - {"host", "port"}:  # the chart refuses those two
+        assert pod(**{name: "1"}) != first, name
+    assert pod(api_keys=[]) != first
+
+
+def limits(manifests, name="gateway"):
+    return manifests.pod(name)["spec"]["containers"][0]["resources"].get("limits")
+
+
+@pytest.mark.parametrize(
+    ("values", "memory"),
+    [
+        ({}, "1Gi"),
+        ({"settings": {"max_memory_bytes": 64 * MIB}}, "1Gi"),
+        ({"settings": {"max_memory_bytes": 4096 * MIB + 1}}, "4369Mi"),
+        ({"settings": {"workers": 4, "cache_memory_bytes": 256 * MIB}}, "4224Mi"),
+        ({"extraEnv": [{"name": "GATEWAY_WORKERS", "value": "2"}]}, "1696Mi"),
+        ({"settings": {"workers": 4}, "resources": {"limits": {"cpu": 4}}}, "3264Mi"),
+        ({"settings": {"workers": 4}, "resources": {"limits": {"memory": "1Gi"}}}, "1Gi"),
+        ({"resources": {"limits": {"memory": 2 * 10**9}}}, 2 * 10**9),
+        ({"resources": {"limits": {"memory": None}}}, None),
+        ({"resources": {"limits": None}}, None),
+        ({"resources": None}, None),
+    ],
+)
+def test_the_memory_limit_follows_the_budget_unless_it_is_given(values, memory):
+    assert (limits(render(MINIMAL | values)) or {}).get("memory") == memory
+
+
+def test_the_limits_allow_for_the_gateways_own_defaults():
+    each = (Settings().max_memory_bytes + Settings().cache_memory_bytes) // MIB + 256
+    assert limits(render(MINIMAL | {"settings": {"workers": 2}})) == {"memory": f"{2 * each + 128}Mi"}
+    for file, name in (("sidecar.yaml", "model"), ("headless.yaml", "gateway")):
+        manifests = Manifests((REPOSITORY / "deploy/kubernetes" / file).read_text())
+        assert limits(manifests, name) == limits(render(MINIMAL))
+
+
+@pytest.mark.parametrize(
+    "tls",
+    [
+        {"tls": {"secretName": "own"}},
+        {"secretFiles": ["own"], "settings": {"tls_cert": "/etc/gateway-secrets/own/both.pem"}},
+    ],
+)
+def test_all_that_calls_a_pod_follows_it_to_https(tls):
+    enabled = {"enabled": True}
+    chart = render(MINIMAL | tls | {"ingress": enabled, "serviceMonitor": enabled})
+    (container,) = chart.pod()["spec"]["containers"]
+    probes = [container[f"{kind}Probe"] for kind in ("startup", "liveness", "readiness")]
+    assert {probe["httpGet"]["scheme"] for probe in probes} == {"HTTPS"}
+    assert chart.get("Ingress")["metadata"]["annotations"][f"{NGINX}backend-protocol"] == "HTTPS"
+    assert chart.get("Service")["spec"]["ports"][0]["appProtocol"] == "https"
+    assert chart.get("ServiceMonitor")["spec"]["endpoints"][0]["scheme"] == "https"
 
 
 @pytest.mark.parametrize(
@@ -154,6 +223,7 @@ def test_values_reach_their_places():
     assert ingress["metadata"]["annotations"][f"{NGINX}proxy-send-timeout"] == "30"
     assert ingress["spec"]["tls"] == [{"secretName": "certificate", "hosts": ["*.example.com"]}]
     assert chart.get("ServiceMonitor")["metadata"]["labels"]["release"] == "prometheus"
+    assert chart.get("ServiceMonitor")["spec"]["endpoints"][0]["tlsConfig"] == {"serverName": "llm"}
     for one in chart.pods():
         assert one["spec"]["enableServiceLinks"] is False
         assert one["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"]

@@ -96,8 +96,9 @@ def test_the_documented_commands(cluster, tmp_path):
     cluster.restrict("default")
     for name in ("helm", "deploy"):
         (tmp_path / name).symlink_to(REPOSITORY / name)
-    (values,) = manual.blocks("deployment.md", "yaml")
-    (tmp_path / "values.yaml").write_text(values)
+    examples = manual.blocks("deployment.md", "yaml")
+    for name, values in zip(("values.yaml", "live.yaml", "tls.yaml"), examples, strict=True):
+        (tmp_path / name).write_text(values)
     for command in manual.commands("deployment.md"):
         if command[0] in ("helm", "kubectl") and command[:2] != ["helm", "test"]:  # needs a node
             cluster.run(*command, cwd=tmp_path)

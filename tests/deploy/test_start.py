@@ -3,13 +3,13 @@
 import json
 import signal
 import subprocess
-from contextlib import contextmanager
 
 import pytest
 import yaml
 
 from tests.deploy import manual
 from tests.deploy.cluster import Manifests, render
+from tests.deploy.kubelet import Kubelet, relocate
 from tests.support.backends.script import Gate
 from tests.support.gateway import REPOSITORY
 from tests.support.programs import program
@@ -23,39 +23,13 @@ SECRETS = {"gateway": {"api-keys": "first,second\n", "backend-token": "token", "
 KEY = {"authorization": "Bearer second"}
 
 
-def relocate(text, addresses):
-    for name, address in addresses.items():
-        text = text.replace(name, address.split("//")[1])
-    return text
-
-
 @pytest.fixture
 def run_pod(image, tokenizer, tmp_path):
-    """Does a kubelet's work for the gateway's container. Service names become loopback ports."""
-
-    @contextmanager
     def run(manifests, name, addresses):
-        spec = manifests.pod(name)["spec"]
-        (container,) = spec["containers"]
-        env = {}
-        for one in container.get("env", []):
-            secret = one["valueFrom"]["secretKeyRef"]
-            env[one["name"]] = SECRETS[secret["name"]][secret["key"]]
-        volumes = {volume["name"]: volume for volume in spec["volumes"]}
-        mounts = {one["mountPath"]: volumes[one["name"]] for one in container["volumeMounts"]}
-        tmp = "emptyDir" in mounts.pop("/tmp")
-        for path, volume in mounts.items():
-            folder = mounts[path] = tmp_path / volume["name"]
-            folder.mkdir()
-            files = manifests.get("ConfigMap", volume["configMap"]["name"])["data"]
-            for file, text in files.items():
-                (folder / file).write_text(relocate(text, addresses))
-        args = [relocate(word, addresses) for word in container["args"]]
-        with image.start(args, env, mounts | tokenizer, tmp) as gateway:
-            gateway.wait_until_ready()
-            for probe in (value for field, value in container.items() if field.endswith("Probe")):
-                assert gateway.http.get(probe["httpGet"]["path"]).status_code == 200
-            yield gateway
+        def read(kind, name):
+            return SECRETS[name] if kind == "Secret" else manifests.get(kind, name)["data"]
+
+        return Kubelet(tmp_path, read, addresses).run(image, manifests.pod(name), tokenizer)
 
     return run
 
@@ -81,7 +55,7 @@ def test_the_chart_with_backends_alone(image, run_pod, tgi):
 
 
 def test_the_chart_with_the_documented_values(run_pod, tgi):
-    (values,) = manual.blocks("deployment.md", "yaml")
+    values = manual.blocks("deployment.md", "yaml")[0]
     chart = render(yaml.safe_load(values))
     (container,) = chart.pod("gateway-redis")["spec"]["containers"]
     with run_redis(*container["args"]) as redis:

@@ -1,3 +1,4 @@
+{{- $https := include "gateway.https" . -}}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -13,8 +14,8 @@ spec:
       command:
         - python
         - -c
-        - import httpx, sys; print(httpx.get(sys.argv[1], trust_env=False).raise_for_status().text)
-        - http://{{ include "gateway.name" . }}:{{ .Values.service.port | int64 }}/readyz
+        - import httpx, sys; print(httpx.get(sys.argv[1], trust_env=False{{ if $https }}, verify=False{{ end }}).raise_for_status().text)
+        - http{{ if $https }}s{{ end }}://{{ include "gateway.name" . }}:{{ .Values.service.port | int64 }}/readyz
       resources:
         requests: {cpu: 50m, memory: 64Mi}
         limits: {memory: 128Mi}
