@@ -53,3 +53,19 @@ groups:
         annotations:
           summary: '{{ $labels.instance }} cannot reach Redis'
           description: Requests are still answered, without the cache or shared rate limits.
+
+      - alert: GatewayReloadRejected
+        expr: gateway_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} has rejected its new settings'
+          description: It serves the previous ones, and may not start again. Its log and /status say why.
+
+      - alert: GatewayLogLinesDropped
+        expr: increase(gateway_log_lines_dropped_total[10m]) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} drops lines of its {{ $labels.stream }}'
+          description: Requests are still answered. Check the log's reader and its disk.

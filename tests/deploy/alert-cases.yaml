@@ -142,3 +142,37 @@ tests:
             exp_annotations:
               summary: 100% of requests to the model fail in the backend
               description: The detail field of the gateway's request log has the cause.
+
+  - name: wrong settings that are mended at once, then some that stay
+    interval: 1m
+    input_series:
+      - series: 'gateway_last_reload_successful{instance="a"}'
+        values: 1 0 0 1 0x9 1
+    alert_rule_test:
+      - {alertname: GatewayReloadRejected, eval_time: 8m}
+      - alertname: GatewayReloadRejected
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: a has rejected its new settings
+              description: It serves the previous ones, and may not start again. Its log and /status say why.
+      - {alertname: GatewayReloadRejected, eval_time: 14m}
+
+  - name: the log's reader stalls once
+    interval: 1m
+    input_series:
+      - series: 'gateway_log_lines_dropped_total{instance="a", stream="stdout"}'
+        values: 0x4 70x20
+      - series: 'gateway_log_lines_dropped_total{instance="a", stream="stderr"}'
+        values: 0x25
+    alert_rule_test:
+      - {alertname: GatewayLogLinesDropped, eval_time: 4m}
+      - alertname: GatewayLogLinesDropped
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: a, stream: stdout, severity: warning}
+            exp_annotations:
+              summary: a drops lines of its stdout
+              description: Requests are still answered. Check the log's reader and its disk.
+      - {alertname: GatewayLogLinesDropped, eval_time: 16m}

@@ -136,7 +136,9 @@ def test_the_memory_limit_follows_the_budget_unless_it_is_given(values, memory):
 
 def test_the_limits_allow_for_the_gateways_own_defaults():
     each = (Settings().max_memory_bytes + Settings().cache_memory_bytes) // MIB + 256
-    assert limits(render(MINIMAL | {"settings": {"workers": 2}})) == {"memory": f"{2 * each + 128}Mi"}
+    assert limits(render(MINIMAL | {"settings": {"workers": 2}})) == {
+        "memory": f"{2 * each + 128}Mi"
+    }
     for file, name in (("sidecar.yaml", "model"), ("headless.yaml", "gateway")):
         manifests = Manifests((REPOSITORY / "deploy/kubernetes" / file).read_text())
         assert limits(manifests, name) == limits(render(MINIMAL))

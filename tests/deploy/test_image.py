@@ -37,7 +37,9 @@ def test_buildah_runs_it_as_a_user_who_cannot_change_it(image):
 
 def test_it_has_the_playground_and_not_the_sources(image, tgi, tokenizer):
     assert not (image.root / "src").exists()
-    with image.start(["serve", "--backend", tgi.url, "--playground"], mounts=tokenizer) as container:
+    with image.start(
+        ["serve", "--backend", tgi.url, "--playground"], mounts=tokenizer
+    ) as container:
         assert container.http.get("/playground").content == document()[0]
 
 

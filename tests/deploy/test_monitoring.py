@@ -3,7 +3,7 @@
 import json
 import re
 import subprocess
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import httpx
 import pytest
@@ -13,8 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.deploy import manual
 from tests.deploy.cluster import background
 from tests.support.backends.script import NAN, Fault, Token
+from tests.support.backends.sglang import SGLang
 from tests.support.backends.tgi import Tgi
-from tests.support.gateway import REPOSITORY, run_gateway
+from tests.support.gateway import COMMAND, REPOSITORY, Gateway, environment, run_gateway
 from tests.support.model import tiny_model
 from tests.support.programs import program
 from tests.support.redis import free_port, run_redis
@@ -79,24 +80,39 @@ def run_prometheus(folder, gateways):
 
 
 class Site:
-    """A gateway with its own Redis and TGI. TGI has not started yet."""
+    """A gateway with its own Redis and a backend, which has not started yet."""
 
-    def __init__(self, stack, **settings):
+    def __init__(self, stack, backend=None, **settings):
         self.redis = stack.enter_context(run_redis())
-        self.tgi = Tgi(info={"model_id": "acme/tiny"})
-        stack.callback(self.tgi.close)
-        own = {"backends": [self.tgi.url], "redis": self.redis.url, "health_interval": 0.25}
+        self.backend = backend or Tgi(info={"model_id": "acme/tiny"})
+        stack.callback(self.backend.close)
+        own = {"backends": [self.backend.url], "redis": self.redis.url, "health_interval": 0.25}
         own |= {"tokenizer": str(tiny_model().folder), "log_format": "json"}
         running = run_gateway(settings=own | settings, env=OFFLINE, ready=False)
         self.gateway = stack.enter_context(running)
-        self.served = Served(self.gateway, self.tgi)
+        self.served = Served(self.gateway, self.backend, headers={"authorization": "Bearer secret"})
+
+
+@pytest.fixture(scope="module")
+def unheard(tmp_path_factory):
+    """A gateway whose request log goes to a full disk, and its settings file."""
+    folder = tmp_path_factory.mktemp("unheard")
+    config = folder / "gateway.yaml"
+    with Tgi() as tgi, open("/dev/full", "wb") as stdout, (folder / "stderr").open("wb") as stderr:
+        config.write_text(f"backend: {tgi.url}\n")
+        (folder / "stdout").touch()
+        command = [*COMMAND, "serve", "--port", "0", "--config", config]
+        process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=environment(OFFLINE))
+        with closing(Gateway(process, folder)) as gateway:
+            yield gateway, config
 
 
 @pytest.fixture(scope="module")
 def sites():
+    keys = [{"name": "team", "key": "secret"}]
     with ExitStack() as stack:
         yield {
-            "busy": Site(stack, name="tiny"),
+            "busy": Site(stack, SGLang(), name="tiny", keys=keys, replica_concurrency=4),
             "faulty": Site(stack, name="tiny", retries=0, cache="off"),
             "unnamed": Site(stack),
             "workers": Site(stack, workers=2),
@@ -106,8 +122,8 @@ def sites():
 
 
 @pytest.fixture(scope="module")
-def prometheus(sites, tmp_path_factory):
-    gateways = {job: site.gateway for job, site in sites.items()}
+def prometheus(sites, unheard, tmp_path_factory):
+    gateways = {job: site.gateway for job, site in sites.items()} | {"unheard": unheard[0]}
     with run_prometheus(tmp_path_factory.mktemp("prometheus"), gateways) as prometheus:
         yield prometheus
 
@@ -115,17 +131,22 @@ def prometheus(sites, tmp_path_factory):
 def traffic(site):
     """A little of everything that the dashboard shows."""
     served = site.served.fresh()
-    site.tgi.play_each([Fault.ERROR], ["Hello", " world"])
+    site.backend.cached_tokens = 3
+    site.backend.play_each([Fault.ERROR], ["Hello", " world"])
     assert served.chat(stop=["wor"], headers={"x-use-cache": "0"}).text == "Hello "
     assert served.chat(stream=True).text == "Hello world"
-    assert served.chat(max_tokens=10**6).status == 400
+    assert served.chat("word " * 9999).status == 400
+
+
+def for_the_busy_site(query):
+    variables = {"$job": "busy", "$model": "tiny", "$__rate_interval": "1m"}
+    return re.sub(r"\$\w+", lambda name: variables[name[0]], query)
 
 
 def test_every_dashboard_query_has_data(sites, prometheus):
     def empty():
         traffic(sites["busy"])
-        variables = {"$job": "busy", "$model": "tiny", "$__rate_interval": "1m"}
-        filled = [re.sub(r"\$\w+", lambda name: variables[name[0]], query) for query in QUERIES]
+        filled = [*map(for_the_busy_site, QUERIES)]
         busy = [query for query in filled if "rate(" in query]
         return [
             query
@@ -136,6 +157,9 @@ def test_every_dashboard_query_has_data(sites, prometheus):
     with suppress(AssertionError):
         eventually(lambda: not empty())
     assert empty() == []
+    panels = {panel["title"]: panel["targets"][0]["expr"] for panel in DASHBOARD["panels"]}
+    assert prometheus.values(for_the_busy_site(panels["Places"])) == [4]
+    assert 0 < prometheus.values(for_the_busy_site(panels["Prefix-cache hits"]))[0] < 1
     for variable in DASHBOARD["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         found = prometheus.ask(
@@ -147,12 +171,12 @@ def test_every_dashboard_query_has_data(sites, prometheus):
 @pytest.mark.parametrize("job", ["unnamed", "workers"])
 def test_no_healthy_replica_before_the_model_is_found_and_after(sites, prometheus, job):
     prometheus.expect(job, ("GatewayNoHealthyReplica", None))
-    sites[job].tgi.start()
+    sites[job].backend.start()
     prometheus.expect(job)
-    sites[job].tgi.stop()
+    sites[job].backend.stop()
     prometheus.expect(job, ("GatewayNoHealthyReplica", "acme/tiny"))
-    sites[job].tgi.info = {"model_id": "acme/next"}
-    sites[job].tgi.start()
+    sites[job].backend.info = {"model_id": "acme/next"}
+    sites[job].backend.start()
     prometheus.expect(job)
 
 
@@ -162,7 +186,7 @@ def test_no_healthy_replica_while_a_name_has_never_resolved(prometheus):
 
 @pytest.mark.parametrize("job", ["unnamed", "workers"])
 def test_redis_away(sites, prometheus, job):
-    sites[job].tgi.start()
+    sites[job].backend.start()
     sites[job].redis.kill()
     prometheus.expect(job, ("GatewayRedisAway", None))
     sites[job].redis.start()
@@ -171,7 +195,7 @@ def test_redis_away(sites, prometheus, job):
 
 def test_a_single_burst_of_each_failure_is_seen(sites, prometheus):
     site = sites["faulty"]
-    site.tgi.start()
+    site.backend.start()
     # A request before that would count as a backend error.
     eventually(lambda: site.gateway.metric("gateway_replicas", state="healthy") > 0, "the replica")
     site.served.fresh()
@@ -182,13 +206,24 @@ def test_a_single_burst_of_each_failure_is_seen(sites, prometheus):
         ("GatewayFormatFailures", ["prose"], {"response_format": DIGITS}, "format_violation"),
         ("GatewayBackendErrors", ["Hello", Fault.ERROR], {}, "backend_error"),
     ]:
-        site.tgi.play(*script)
+        site.backend.play(*script)
         for _ in range(2):
             assert site.served.chat(**fields).error["code"] == code
         seen.append((alert, "tiny"))
         prometheus.expect("faulty", *seen)
     (group,) = prometheus.ask("rules")["groups"]
     assert {rule["name"]: rule["health"] for rule in group["rules"]} == dict.fromkeys(ALERTS, "ok")
+
+
+def test_rejected_settings_and_a_lost_log(unheard, prometheus):
+    gateway, config = unheard
+    right = config.read_text()
+    prometheus.expect("unheard")
+    config.write_text(f"{right}retries: many\n")
+    prometheus.expect("unheard", ("GatewayReloadRejected", None))
+    config.write_text(right)
+    assert gateway.http.get("/v1/models").status_code == 200
+    prometheus.expect("unheard", ("GatewayLogLinesDropped", None))
 
 
 def test_promtool():
@@ -211,6 +246,7 @@ def test_the_manual_lists_the_real_metrics(sites):
     rows = manual.table("monitoring.md", "Metrics")
     assert real == {manual.names(row[0])[0]: (row[1], {*manual.names(row[2])}) for row in rows}
     meanings = {manual.names(row[0])[0]: manual.names(row[3]) for row in rows}
+    meanings["gateway_key_tokens_total"] += meanings["gateway_tokens_total"]
     for sample in sites["busy"].gateway.samples():
         for label in sample.labels.keys() & {"kind", "result", "state"}:
             assert sample.labels[label] in meanings[sample.name.replace("_created", "_total")]
