@@ -15,7 +15,7 @@ from gateway.grammar import cost, gbnf, loosen, regex, tgi
 from gateway.grammar.automaton import Automaton
 from gateway.grammar.budget import Budget, refusals, text_of
 from gateway.grammar.check import Check, JsonCheck, RegexCheck, root_types
-from gateway.grammar.coarse import affordable, coarse
+from gateway.grammar.coarse import affordable, coarsened
 from gateway.grammar.memory import remembered
 from gateway.grammar.plain import plain_schema
 from gateway.grammar.regex import Node, Refusal
@@ -42,6 +42,7 @@ _PARSING_STEPS = 300_000
 _REGEX_STEPS = 1_000_000
 _OUTLINE_STEPS = 1_000_000
 _RESIDUAL_STEPS = 500_000
+_HOPELESS_SECONDS = 20  # to reverse a regex; rewording it serves its caller better than loosening
 
 
 def compile_check(format: Format) -> Check:
@@ -139,7 +140,7 @@ def _tgi_pattern(pattern: str) -> tuple[Node, str]:
     tree, limit = _parsed(pattern), cost.MAX_SECONDS_FOR_A_REGEX
     with suppress(Exhausted), Meter(_REGEX_STEPS):
         automaton = Automaton(tree, _AUTOMATON_STEPS)
-        if cost.Reversal(automaton, limit).seconds > limit:
+        if cost.Reversal(automaton, _HOPELESS_SECONDS).seconds > _HOPELESS_SECONDS:
             raise Refusal(
                 "TGI would stall on it, because read from its end it has too many states. Keep a "
                 "counted repeat from overlapping what follows it: [^,]{20},.* rather than .{20},.*"
@@ -179,7 +180,7 @@ outline_of = remembered(fresh_outline)
 def _plain_schema(text: str, detailed: bool, levels: int | None) -> Json:
     whole = outline_of(text, False)
     return affordable(
-        coarse(whole, levels) if levels else whole, lambda one: plain_schema(one, detailed)
+        coarsened(whole, levels) if levels else whole, lambda one: plain_schema(one, detailed)
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from gateway.core.request import Format, Json
 from gateway.grammar import fresh_outline, outline_of
 from gateway.grammar.budget import text_of
-from gateway.grammar.coarse import coarse
+from gateway.grammar.coarse import coarsened
 from gateway.grammar.memory import remembered
 from gateway.grammar.regex import Refusal
 from gateway.grammar.structure import FREE_OBJECT
@@ -33,7 +33,7 @@ def _call_text(schemas: tuple[tuple[str, str], ...]) -> str:
                 outlines[name] = fresh_outline(text, True)
     for levels in (None, 1):
         with suppress(Exhausted, RecursionError), Meter(_STEPS):
-            cut = {k: coarse(one, levels) if levels else one for k, one in outlines.items()}
+            cut = {k: coarsened(one, levels) if levels else one for k, one in outlines.items()}
             text = text_of(Format(schema=_one_of(cut)))
             if len(text) <= _MAX_LENGTH and outline_of(text, False):
                 return text

@@ -24,13 +24,13 @@ def affordable(outline: Json, write: Callable[[Json], T]) -> T:
     for levels in (None, *_LEVELS):
         try:
             with Meter(_STEPS if levels is None else _STEPS_FOR_A_LEVEL):
-                return write(outline if levels is None else coarse(outline, levels))
+                return write(outline if levels is None else coarsened(outline, levels))
         except (Exhausted, RecursionError):
             continue
     return write(_either([_bare(kind) for kind in sorted(root_types(outline))]))
 
 
-def coarse(outline: Json, levels: int) -> Json:
+def coarsened(outline: Json, levels: int) -> Json:
     """Names, types and short enums for so many levels of objects and arrays, and then types."""
     definitions = outline.get("$defs", {})
     kept = {name: _cut(one, levels - 1) for name, one in definitions.items()}

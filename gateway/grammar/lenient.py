@@ -119,22 +119,23 @@ class _Schema:
     def drop_references(self) -> None:
         """Dynamic ones, and those that lead back to themselves."""
         finished: dict[int, bool] = {}
-
-        def loops(node: Json) -> bool:
-            if id(node) in finished:
-                return not finished[id(node)]
-            finished[id(node)] = False
-            if "$ref" in node and isinstance(to := self._target(node), dict) and loops(to):
-                self._drop(node, "$ref")
-            for _, child in list(under(node, SAME_VALUE, SAME_VALUE_MAPS)):
-                loops(child)
-            finished[id(node)] = True
-            return False
-
         for node in self._nodes.values():
             for key in node.keys() & {"$dynamicRef", "$recursiveRef"}:
                 self._drop(node, key)
-            loops(node)
+            self._break_loops(node, finished)
+
+    def _break_loops(self, node: Json, finished: dict[int, bool]) -> bool:
+        """Whether the node is one of those that led here."""
+        if id(node) in finished:
+            return not finished[id(node)]
+        finished[id(node)] = False
+        target = self._target(node) if "$ref" in node else None
+        if isinstance(target, dict) and self._break_loops(target, finished):
+            self._drop(node, "$ref")
+        for _, child in list(under(node, SAME_VALUE, SAME_VALUE_MAPS)):
+            self._break_loops(child, finished)
+        finished[id(node)] = True
+        return False
 
     def drop_patterns(self, room: int) -> None:
         """Those that the validator refuses, and those for which there is no room."""

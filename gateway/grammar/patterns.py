@@ -193,7 +193,7 @@ class PatternKeyword:
     """Stands for `pattern` in a validator."""
 
     def __init__(self, _schema: Json, pattern: Any, _path: list[str | int]) -> None:
-        self._pattern = compiled(pattern)
+        self._pattern = _in_use[pattern]  # what was not estimated is never compiled
 
     def validate(self, instance: Any) -> None:
         if isinstance(instance, str) and not self._pattern.is_in(instance):
