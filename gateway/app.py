@@ -19,7 +19,8 @@ from gateway.api.openai.common import error_body
 from gateway.api.routes import routes_for
 from gateway.api.service import Service, State
 from gateway.cache.stores import MemoryStore, RedisStore
-from gateway.catalog import Catalog, is_answering, stranded
+from gateway.catalog import Catalog
+from gateway.catalog.handover import is_answering, share_replicas, stranded
 from gateway.config.changes import with_keys_of
 from gateway.config.settings import Settings
 from gateway.core.errors import SetupError
@@ -117,7 +118,7 @@ class Gateway:
             old = self.service.catalog
             new = await asyncio.to_thread(Catalog, settings, self._make_generator, old)
             self._serve(with_keys_of(settings, self.settings), old)
-            started = await self._watch_only(new)
+            started = await self._watch_beside(new, old)
             await self._contact(started, settings.health_timeout, hurry)
             # Once a backend has answered, its model's files may still have to be loaded.
             await self._contact(list(filter(is_answering, started)), _LOADING_SECONDS, hurry)
@@ -128,17 +129,24 @@ class Gateway:
             for model in new.models:
                 model.queue.resize(model.options.max_in_flight)
             self._serve(settings, new)
+            await self._watch_only(new)
             self._retire(old, new)
 
-    async def _watch_only(self, catalog: Catalog) -> list[Generator]:
-        """Gives the generators that were not watched before."""
-        wanted = {model.generator for model in catalog.models}
-        for generator in self._watchers.keys() - wanted:
+    async def _watch_beside(self, new: Catalog, old: Catalog) -> list[Generator]:
+        """The old models still serve, so they stay watched. Gives the generators that are new."""
+        models = [model for model in new.models if model.generator not in self._watchers]
+        for model in models:
+            before = old.namesake(model.options)
+            if before and share_replicas(before.generator, model.generator):
+                await self._stop_watching(before.generator)  # a pool has one watcher
+            self._watch(model)
+        return [model.generator for model in models]
+
+    async def _watch_only(self, catalog: Catalog) -> None:
+        for generator in self._watchers.keys() - {model.generator for model in catalog.models}:
             await self._stop_watching(generator)
-        started = list(wanted - self._watchers.keys())
         for model in catalog.models:
             self._watch(model)
-        return started
 
     def _retire(self, gone: Catalog, staying: Catalog) -> None:
         names = {model.name for model in staying.models}

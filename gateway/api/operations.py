@@ -1,6 +1,5 @@
 """The model list, probes and metrics. None of them calls a backend or Redis."""
 
-import asyncio
 import time
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -14,6 +13,7 @@ from gateway.core.errors import GatewayError, not_ready
 from gateway.core.request import Json
 from gateway.pipeline.job import ServedModel
 from gateway.raw.generator import RawGenerator
+from gateway.resources.threads import in_thread
 
 _STARTED = int(time.time())
 _STARTED_AT = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED))
@@ -70,5 +70,5 @@ async def readiness(service: Service, exchange: Exchange, key: Key | None) -> No
 
 
 async def metrics(service: Service, exchange: Exchange, key: Key | None) -> None:
-    page = await asyncio.to_thread(service.state.metrics.scrape)
+    page = await in_thread(service.state.metrics.scrape)
     await exchange.respond(200, page, CONTENT_TYPE_PLAIN_0_0_4.encode())

@@ -84,7 +84,7 @@ def _any_number(value: Any) -> Any:
     """None, one or several."""
     if value is None:
         return []
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
 def _without_percent(weight: Any) -> Any:

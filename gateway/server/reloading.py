@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 _LOOK_SECONDS = 0.2
 _STILL_SECONDS = 1.0
-_RETRY_SECONDS = 2.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 10.0
 _REMEMBERED = 64  # earlier texts of the settings file, which are whole if they come back
 
 
@@ -59,6 +59,7 @@ class Reloader:
         self._whole = deque([self._digest(files)], _REMEMBERED)
         self._asked = asyncio.Event()
         self._retry_at = float("inf")
+        self._retry_pause = _FIRST_RETRY_SECONDS
         self._problem: str | None = None
         self._overtaken = False
         # Its own, so that a revocation never waits for a thread.
@@ -178,7 +179,9 @@ class Reloader:
     async def _reject(self, target: Target, error: SetupError, news: bool) -> None:
         problem = str(error)
         if isinstance(error, NotAnswering | NotYetValid | _StillOpen):
-            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            longer = min(2 * self._retry_pause, _LONGEST_RETRY_SECONDS)
+            self._retry_pause = _FIRST_RETRY_SECONDS if news else longer
+            self._retry_at = time.monotonic() + self._retry_pause
             problem += "; this is tried again until it passes"
         cut_short = self._overtaken and isinstance(error, NotAnswering)
         if cut_short or (problem == self._problem and not news):
