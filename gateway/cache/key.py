@@ -19,7 +19,7 @@ _VERBATIM = frozenset(
     {"schema", "value", "tools", "functions", "structured_outputs", "guided_json"}
 )
 _NESTED = frozenset({dict, list})
-_LONG = 256 * 1024
+_LONG = 1024 * 1024
 
 ANSWERS = f"gateway:{FORMAT_VERSION}:"  # and a SHA-256 in hex. Nothing else starts so
 
@@ -27,8 +27,8 @@ ANSWERS = f"gateway:{FORMAT_VERSION}:"  # and a SHA-256 in hex. Nothing else sta
 def cache_key(request: Request, prompts: Sequence[RawPrompt], model: str, caller: str) -> str:
     """`model` is the profile's fingerprint, and `caller` the identity of the caller's key."""
     payload = {name: value for name, value in request.payload.items() if name not in _DELIVERY}
-    shown = large_json.encoded(prompts) if sum(map(len, prompts)) > _LONG else prompts
-    whole = orjson.dumps([request.route, model, caller, shown, _canonical(payload)])
+    parts = [request.route, model, caller, prompts, _canonical(payload)]
+    whole = orjson.dumps(_long_parts_encoded(parts) if sum(map(len, prompts)) > _LONG else parts)
     return f"{ANSWERS}{hashlib.sha256(whole).hexdigest()}"
 
 
@@ -41,6 +41,15 @@ def _canonical(value: Any) -> Any:
         }
     if isinstance(value, list) and not _NESTED.isdisjoint(map(type, value)):  # not token ids
         return [_canonical(one) if isinstance(one, dict | list) else one for one in value]
-    if isinstance(value, list) and len(value) > _LONG and float not in map(type, value):
-        return large_json.encoded(value)
     return value
+
+
+def _long_parts_encoded(value: Any) -> Any:
+    """The same JSON, for which orjson need not reserve hundreds of megabytes."""
+    if isinstance(value, dict):
+        return {name: _long_parts_encoded(field) for name, field in value.items()}
+    if not isinstance(value, str | list | tuple):
+        return value
+    if isinstance(value, str) or set(map(type, value)) == {int}:
+        return large_json.encoded(value) if len(value) > _LONG else value
+    return [_long_parts_encoded(one) for one in value]
