@@ -52,7 +52,10 @@ class Codex:
         quiet = ("analytics.enabled", "feedback.enabled", "check_for_update_on_startup")
         arguments = [f"--config={name}=false" for name in quiet]
         arguments += ["--skip-git-repo-check", "--sandbox=workspace-write", f"--model={self.model}"]
-        return sandbox.run("codex exec", [*arguments, task], {"GATEWAY_KEY": "unused"})
+        # Unless it knows the context, an overflow ends its turn, and the next one compacts.
+        attempts = ['codex exec "$@" "$TASK"', *['codex exec "$@" resume --last "Go on."'] * 2]
+        script = " || ".join(attempts[:1] if knows_context else attempts) + "; :"
+        return sandbox.run(script, arguments, {"GATEWAY_KEY": "unused", "TASK": task})
 
 
 class CodexWithPatches(Codex):
@@ -67,7 +70,7 @@ class CodexWithPatches(Codex):
 
 
 class Opencode:
-    asks_for_summary = "(?i)summariz\\w+ (assistant|agent)"
+    asks_for_summary = "context summarization agent"
 
     def read(self, path):
         return "read", {"filePath": path}

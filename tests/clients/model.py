@@ -8,7 +8,7 @@ from tests.clients.sandbox import PROJECT, installed
 from tests.support.agents import pieces
 from tests.support.model import SPECIAL_TOKENS, TinyModel
 
-TASK = "Each note has a code on its last line. Collect the codes in codes.txt."
+TASK = "Each note has a code on its first line. Collect the codes in codes.txt."
 DONE = "The codes are collected."
 _CODE = re.compile(r"code(\d+)=[0-9a-f]{8}")
 _WRITTEN = "Collected:"
@@ -71,11 +71,15 @@ class Worker:
     client: object
     notes: int
     summaries: int = 0
+    turns: int = 0
 
     def __call__(self, call):
         return pieces(self.write(call.prompt, "Let me see.", **self._next(call.prompt)), 9)
 
     def _next(self, prompt):
+        self.turns += 1
+        if self.turns > 4 * self.notes + 8:
+            return {"text": "This is going round in circles."}
         codes = {int(found[1]): found[0] for found in _CODE.finditer(prompt)}
         known = " ".join(codes[number] for number in sorted(codes))
         if re.search(self.client.asks_for_summary, prompt):

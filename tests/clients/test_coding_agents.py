@@ -19,11 +19,11 @@ FILLER = "This line of the note says nothing that matters, and only takes up roo
 def work(home, agent, template, context, notes, lines, knows_context=False):
     """Has the agent do the task. Gives the model, and the code of each error that it was sent."""
     backend = Tgi(model=real_model(template), context=context)
-    with serve(backend, "--name", "coder", log_format="json") as served:
+    with serve(backend, "--name", "coder", cache="deterministic", log_format="json") as served:
         sandbox = Sandbox(home, served.gateway)
         codes = [f"code{number}={secrets.token_hex(4)}" for number in range(notes)]
         for number, code in enumerate(codes):
-            sandbox.write(f"project/note{number}.txt", f"{FILLER * lines}{code}\n")
+            sandbox.write(f"project/note{number}.txt", f"{code}\n{FILLER * lines}")
         backend.play_by(worker := Worker(TEMPLATES[template], agent, notes))
         try:
             output = agent.run(sandbox, TASK, knows_context)
@@ -49,14 +49,14 @@ def test_codex_writes_with_its_custom_tool(tmp_path):
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gptoss"])
 @pytest.mark.parametrize("name", AGENTS)
 def test_told_of_a_small_context_it_compacts_in_time(tmp_path, name, template):
-    worker, errors = work(tmp_path, AGENTS[name], template, SMALL, 12, 120, knows_context=True)
+    worker, errors = work(tmp_path, AGENTS[name], template, SMALL, 7, 220, knows_context=True)
     assert worker.summaries and not errors
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gptoss"])
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_overflow_makes_it_compact(tmp_path, name, template):
-    worker, errors = work(tmp_path, AGENTS[name], template, SMALL, notes=12, lines=120)
+    worker, errors = work(tmp_path, AGENTS[name], template, SMALL, notes=7, lines=220)
     assert worker.summaries and set(errors) == {"context_length_exceeded"}
 
 
