@@ -12,11 +12,12 @@ from gateway.api.openai.common import finish_reason
 from gateway.config.settings import Settings
 from gateway.core.errors import BackendFault, GatewayError, SetupError
 from gateway.core.request import Json
-from gateway.diagnosis.session import CHAT, COMPLETIONS, GENERATE, Outcome, Session
+from gateway.diagnosis.session import CHAT, COMPLETIONS, GENERATE, MESSAGES, Outcome, Session
 from gateway.diagnosis.terminal import heading, printable
 
 # The field that holds each route's input. The first that a request has decides its route.
 _INPUTS = {CHAT: "messages", "/v1/responses": "input", COMPLETIONS: "prompt", GENERATE: "inputs"}
+_ANTHROPIC_FIELDS = frozenset({"system", "stop_sequences", "output_config"})
 
 
 def read_request(typed: str, route: str | None, settings: Settings) -> tuple[str, Json]:
@@ -30,14 +31,22 @@ def read_request(typed: str, route: str | None, settings: Settings) -> tuple[str
         except OSError as error:
             raise SetupError(f"cannot read {typed[1:]}: {error.strerror}") from None
     elif not typed.lstrip().startswith("{"):
-        field = _INPUTS.get(route or CHAT, "inputs")
+        field = "messages" if route == MESSAGES else _INPUTS.get(route or CHAT, "inputs")
         words = [{"role": "user", "content": typed}] if field == "messages" else typed
         data = json.dumps({field: words}).encode()
     try:
         body = parse_json(data, settings)
     except GatewayError as error:
         raise SetupError(printable(error.message)) from None
-    return route or next((one for one, field in _INPUTS.items() if field in body), CHAT), body
+    return route or _implied_route(body), body
+
+
+def _implied_route(body: Json) -> str:
+    tools = body["tools"] if isinstance(body.get("tools"), list) else []
+    has_schemas = any(isinstance(tool, dict) and "input_schema" in tool for tool in tools)
+    if "messages" in body and (has_schemas or not _ANTHROPIC_FIELDS.isdisjoint(body)):
+        return MESSAGES
+    return next((one for one, field in _INPUTS.items() if field in body), CHAT)
 
 
 async def run(settings: Settings, route: str, body: Json, caller: str | None) -> Outcome:
