@@ -13,7 +13,6 @@ from gateway.resources.threads import in_thread
 from gateway.telemetry.metrics import Metrics
 
 ATTEMPTS = 3
-_INLINE_CHARACTERS = 2048
 _FOLD_EVERY = 64
 _ADVICE = {
     "length": "Raise the token limit, or use a format that has to end.",
@@ -75,6 +74,7 @@ class _Tries:
     def reject(self, answer: Delta, breach: Breach, was_seen: bool) -> None:
         """Moves on to the next attempt, or raises if there can be none."""
         attempt, trace = self.attempt, self._plan.job.caller.trace
+        self._plan.job.caller.calls.reject(attempt.index)
         if trace is not None:
             trace.reject(attempt.index, f"{breach.param}: {breach.problem}")
         if not (attempt.constrained or answer.calls):
@@ -123,9 +123,9 @@ class _Draft:
 
 
 async def _judge(answer: Delta, contract: Contract) -> Breach | None:
-    if answer.characters > _INLINE_CHARACTERS:
-        return await in_thread(contract.judge, answer)
-    return contract.judge(answer)
+    if contract.is_quick(answer):
+        return contract.judge(answer)
+    return await in_thread(contract.judge, answer)
 
 
 def _violation(answer: Delta, breach: Breach) -> GatewayError:
