@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from gateway.raw.parsing import FAMILIES, Parser, detect_family
+from gateway.raw.parsing.syntax import CONTROL
 
 TYPES = {
     "text": {"type": "string"},
@@ -42,6 +43,7 @@ def run(family, chunks, tools, prompt, constraint, cut, shortcut=False):
     for chunk in chunks:
         if shortcut and parser.idle_unless is not None and parser.idle_unless.isdisjoint(chunk):
             pieces.append(("content", chunk))
+            parser.content.add(chunk)
         else:
             pieces += parser.feed(chunk)
         assert parser.held >= 0
@@ -135,13 +137,14 @@ def test_text_around_calls_stays():
 
 @pytest.mark.parametrize("tools", [TOOLS, []])
 def test_a_mentioned_marker_costs_no_other_text(tools):
-    assert parse("Use `<tool_call>` or <think>.", tools=tools) == Parsed("Use `` or .")
-    assert parse("<tool<think>_call>", tools=tools) == Parsed("<tool _call>")
+    text = "Use `<tool_call>` or <think>."
+    assert parse(text, tools=tools) == Parsed(text)
+    assert parse("<tool</think>_call>", tools=tools) == Parsed("<tool _call>")
 
 
 def test_without_tools_nothing_is_a_call():
     assert parse(f"A {tagged(ADD)} B", tools=[]) == Parsed("A  B")
-    assert parse(tagged("some words"), tools=[]) == Parsed("some words\n")
+    assert parse(tagged("some words"), tools=[]) == Parsed(tagged("some words"))
     assert parse(ADD, "llama3", tools=[]) == Parsed(ADD)
 
 
@@ -156,7 +159,8 @@ def test_without_tools_nothing_is_a_call():
         '{"name":"Rex","age":3}',
         '{"name": "add", "description": "Adds.", "parameters": {}}',
         '{"name": "ad',
-        f"```json\n{ADD}\n```",
+        f"```json\n{ADD}\n```\nThat is a call.",
+        "[1, 2] and [add](url)",
     ],
 )
 def test_plain_text_is_untouched(family, tools, text):
@@ -169,7 +173,7 @@ def test_plain_text_is_not_delayed(family):
     for text in (" Hello", " ", "there\n", "\n"):
         assert parser.feed(text) == [("content", text)]
         assert parser.held == 0
-        assert parser.idle_unless <= set("<[｜")
+        assert parser.idle_unless <= set("<[]｜AH")
 
 
 def test_held_and_thinking_follow_the_text():
@@ -220,7 +224,7 @@ def test_arguments_stream(family, start, arguments):
         ("undeclared", "[1]", [1]),
         ("data", "{'k': [None, True, 'a\\d']}", {"k": [None, True, "a\\d"]}),
         ("data", "{'k': f()}", "{'k': f()}"),
-        ("data", "{'k': {1}}", "{'k': {1}}"),
+        ("data", "{'k': {1}}", {"k": [1]}),
         ("data", "{'k': 1e999}", "{'k': 1e999}"),
         ("undeclared", "['a']", "['a']"),
     ],
@@ -476,7 +480,8 @@ def test_garbage_leaks_no_marker_and_passes_no_broken_call(form):
         parsed = parse(text, family, tools, prompt, constraint, cut)
         assert tools or not (parsed.calls or parsed.problem), text
         if constraint in (None, "call"):
-            assert not [m for m in FAMILIES[family].reserved if m in parsed.content], text
+            prose = parsed.content.partition("`")[0]
+            assert not [m for m in filter(CONTROL.search, FAMILIES[family].reserved) if m in prose]
         finished = parsed.calls[:-1] if cut or parsed.problem else parsed.calls
         for name, arguments in finished:
             assert name in ("add", "now") and isinstance(json.loads(arguments), dict), text

@@ -19,9 +19,10 @@ OURS = {
     "gpt-oss": "gpt-oss",
     "glm": "glm",
     "kimi": "kimi",
+    "gemma4": "gemma4",
 }
 # Other formats that canitoolcall files under the same families.
-UNCOVERED = ("meta-llama/Llama-4", "moonshotai/Kimi-K3")
+OWN_FAMILIES = {"meta-llama/Llama-4": "llama4", "moonshotai/Kimi-K3": "kimi-k3"}
 
 LOAD = """
     import json
@@ -54,9 +55,14 @@ JUDGE = """
 """
 
 
+def family_of(fixture):
+    own = [name for start, name in OWN_FAMILIES.items() if fixture["models"][0].startswith(start)]
+    return own[0] if own else OURS[fixture["family"]]
+
+
 def parse(fixture, sizes):
     tools = [tool["function"] for tool in fixture["tools"]]
-    parser = Parser(FAMILIES[OURS[fixture["family"]]], tools, fixture["generation_prompt"])
+    parser = Parser(FAMILIES[family_of(fixture)], tools, fixture["generation_prompt"])
     text, pieces = fixture["raw_output"], []
     while text:
         size = sizes()
@@ -77,13 +83,9 @@ def parse(fixture, sizes):
 
 @pytest.fixture(scope="module")
 def runs():
-    """Each covered fixture, with its parses (whole, by character, at random) and its verdict."""
+    """Each fixture, with its parses (whole, by character, at random) and its verdict."""
     rng = random.Random(1)
-    fixtures = [
-        fixture
-        for fixture in run_reference(LOAD)
-        if fixture["family"] in OURS and not fixture["models"][0].startswith(UNCOVERED)
-    ]
+    fixtures = run_reference(LOAD)
     splits = (lambda: 10**6, lambda: 1, lambda: rng.randint(1, 12))
     parses = {fixture["id"]: [parse(fixture, sizes) for sizes in splits] for fixture in fixtures}
     verdicts = run_reference(JUDGE, parses)
@@ -96,7 +98,7 @@ def outcome(fixture, parsed, verdict):
         return verdict
     calls, expected = parsed["tool_calls"], fixture.get("expected")
     if "truncated" in fixture["tags"] and calls and not parsed["exception"]:
-        finished = [call["name"] for call in expected["tool_calls"]] if expected else []
+        finished = [call["name"] for call in (expected["tool_calls"] if expected else calls[:-1])]
         last = calls[-1]["arguments_raw"]
         unrepaired = not last.endswith("}") or fixture["raw_output"].endswith(last)
         if unrepaired and [call["name"] for call in calls[:-1]] == finished:
@@ -118,11 +120,14 @@ def test_every_miss_is_deliberate(runs):
 
 
 def test_the_docs_give_the_rates_and_name_each_miss(runs):
-    doc, counts = DOC.read_text(), {name: Counter() for name in OURS.values()}
+    doc, counts = (
+        DOC.read_text(),
+        {name: Counter() for name in [*OURS.values(), *OWN_FAMILIES.values()]},
+    )
     unnamed = []
     for fixture, parses, verdict in runs:
         result = outcome(fixture, parses[0], verdict)
-        counts[OURS[fixture["family"]]][result] += 1
+        counts[family_of(fixture)][result] += 1
         if "pass" not in result and f"`{fixture['id'].partition('/')[2]}`" not in doc:
             unnamed.append((result, fixture["id"]))
     rows = []

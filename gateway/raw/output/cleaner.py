@@ -51,6 +51,7 @@ class Cleaner:
         self._limit = float("inf") if limit is None else limit
         self._pending = PendingTokens() if keep_tokens else None
         self._splitter = splitter
+        self._said = splitter.parser.content if splitter and splitter.parser.reads_markers else None
         self._parts: list[Part] = []  # of the step that is being read
         self._texts: list[str] = []  # and the text that follows them
         self._spoke = False
@@ -144,6 +145,8 @@ class Cleaner:
             self.count, self._spoke, self._inside_character = count, True, False
             if self._pending is not None:
                 self._pending.read(len(text))
+            if self._said is not None:
+                self._said.add(text)
         return text, following
 
     def _read(self, token: Token) -> None:
@@ -173,6 +176,8 @@ class Cleaner:
             token.text = self._markers.specials.get(token.id, "")
         token.special = True
         if self._keeps_as_text(token.text):
+            if self._splitter:
+                self._splitter.parser.mentions.specials.add(token.text)
             return self._scan(token.text, token.span)
         token.shown, self.stripped = "", True
         if token.text in self._stops.sequences:

@@ -1,86 +1,38 @@
 """How each family of models writes its thoughts and calls. All of it is data."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from gateway.raw.parsing.syntax import (
+    CHANNEL,
+    END,
+    MESSAGE,
+    NAME,
+    START,
+    THINK,
+    Family,
+    Syntax,
+    Tags,
+)
 
-Pairs = tuple[tuple[str, str], ...]  # markers that open and close something
+from gateway.raw.parsing.syntax import Pairs as Pairs
 
-_NAME = r"(?P<name>[\w.-]+)"
-_THINK = (("<think>", "</think>"),)
 _TOOL_CALL = (("<tool_call>", "</tool_call>"),)
-
-# Harmony (gpt-oss) puts a header before each message, to say what kind of message it is.
-START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
-
-
-@dataclass(frozen=True)
-class Tags:
-    """An argument written as `opens`, a key, `splits`, a raw value, `closes`."""
-
-    opens: str
-    splits: str
-    closes: str
-    key: str = r"(?P<key>.+)"  # a group named `string`, if any, says if the value is a string
-    padding: str = ""  # what the template puts on both sides of a value
+_FUNCTION = Syntax("<function=", f"{NAME}>", "</function>")
+_QUOTED_NAME = f"""["']?{NAME}["']?\\s*>"""
+_MINIMAX = "]<]minimax[>["
 
 
-@dataclass(frozen=True)
-class Syntax:
-    """A call written as `opens`, a head with its name, its arguments, `closes`."""
-
-    opens: str
-    head: str
-    closes: str = ""
-    tags: Tags | None = None  # without these, the arguments are a JSON object
-    closes_empty: str = ""  # a shorter way to close a call that has no arguments
+def _opens(element: str) -> str:
+    return f"<|open|>{element}<|sep|>"
 
 
-@dataclass(frozen=True)
-class Family:
-    """The markers and call syntaxes of one family.
-
-    Whatever its syntaxes, a JSON call object is accepted after any marker that opens a section or
-    a call.
-    """
-
-    name: str
-    signs: tuple[str, ...]  # a chat template that holds one of these is of this family
-    thoughts: Pairs = _THINK
-    sections: Pairs = ()  # what surrounds one call or several
-    syntaxes: tuple[Syntax, ...] = ()
-    inner: tuple[str, ...] = ()  # other markers, which mean nothing outside a call
-    ends: frozenset[str] = frozenset()  # markers that end the answer
-    interrupts: tuple[str, ...] = ()  # starts of calls that also end a thought
-    bare_calls: bool = False  # an answer may be a JSON call object with no marker
-    headers: bool = False  # each message starts with a Harmony header
-    named_ids: bool = False  # a call's id is functions.NAME:NUMBER, counted through the chat
-
-    @cached_property
-    def openers(self) -> tuple[str, ...]:
-        """The markers that calls follow."""
-        return (*dict(self.sections), *[syntax.opens for syntax in self.syntaxes])
-
-    @cached_property
-    def reserved(self) -> tuple[str, ...]:
-        """The markers that are never content. Outside a call, a tag like </parameter> can be."""
-        paired = [marker for pair in self.thoughts + self.sections for marker in pair if marker]
-        return (*paired, *self.openers, *self.inner, *sorted(self.ends))
-
-    @cached_property
-    def markers(self) -> frozenset[str]:
-        """Every marker that the parser consumes."""
-        tags = [syntax.tags for syntax in self.syntaxes if syntax.tags]
-        return frozenset(self.reserved).union(
-            [syntax.closes for syntax in self.syntaxes if syntax.closes],
-            *[(tag.opens, tag.closes) for tag in tags],
-        )
+def _closes(element: str) -> str:
+    return f"<|close|>{element}<|sep|>"
 
 
 def _dsml(space: str) -> Syntax:
     invoke, parameter = f"｜DSML｜{space}invoke", f"｜DSML｜{space}parameter"
-    key = r' name="(?P<key>[^"]*)"(?: string="(?P<string>true|false)")?'
+    key = r' name="(?P<key>[^"]*)"(?: string="(?:(?P<string>true)|(?P<other>false))")?'
     tags = Tags(f"<{parameter}", ">", f"</{parameter}>", key)
-    return Syntax(f"<{invoke}", f'name="{_NAME}" ?>?', f"</{invoke}>", tags, "/>")
+    return Syntax(f"<{invoke}", f'name="{NAME}" ?>?', f"</{invoke}>", tags, "/>")
 
 
 # In the order of detection: several families share <tool_call>, so Hermes comes after them.
@@ -105,7 +57,7 @@ _FAMILIES = (
         syntaxes=(
             Syntax(
                 "<｜tool▁call▁begin｜>",
-                rf"(?:function<｜tool▁sep｜>)?{_NAME}\s*(?:<｜tool▁sep｜>|```(?:json)?)?",
+                rf"(?:function<｜tool▁sep｜>)?{NAME}\s*(?:<｜tool▁sep｜>|```(?:json)?)?",
                 "<｜tool▁call▁end｜>",
             ),
             _dsml(""),
@@ -120,18 +72,105 @@ _FAMILIES = (
         syntaxes=(
             Syntax(
                 "<|tool_call_begin|>",
-                rf"(?:functions\.)?{_NAME}(?::\d+)?\s*(?:<\|tool_call_argument_begin\|>)?",
+                rf"(?:functions\.)?{NAME}(?::\d+)?\s*(?:<\|tool_call_argument_begin\|>)?",
                 "<|tool_call_end|>",
             ),
         ),
         inner=("<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+        interrupts=("<|tool_calls_section_begin|>",),
         named_ids=True,
+    ),
+    Family(
+        "kimi-k3",
+        signs=("<|end_of_msg|>",),
+        thoughts=((_opens("think"), _closes("think")),),
+        wrappers=((_opens("response"), _closes("response")),),
+        sections=((_opens("tools"), _closes("tools")),),
+        syntaxes=(
+            Syntax(
+                "<|open|>call",
+                rf'tool="{NAME}"[^<]*<\|sep\|>(?:<\|open\|>json[^<]*<\|sep\|>)?',
+                _closes("call"),
+                Tags(
+                    "<|open|>argument",
+                    "<|sep|>",
+                    _closes("argument"),
+                    r' key="(?P<key>[^"]*)"(?: type="(?:(?P<string>string)|(?P<other>\w+))")?',
+                ),
+                entities=True,
+            ),
+        ),
+        inner=(_closes("call"), _closes("json"), _closes("message")),
+        pieces=("<|open|>", "<|close|>", "<|sep|>"),
+        ends=frozenset({"<|end_of_msg|>"}),
+    ),
+    Family(
+        "gemma4",
+        signs=("<|tool_call>", "<|channel>"),
+        thoughts=(("<|channel>thought", "<channel|>"),),
+        syntaxes=(Syntax("<|tool_call>", f"(?:call)?:{NAME}", "<tool_call|>", quote='<|"|>'),),
+        inner=("<tool_call|>", '<|"|>'),
+        pieces=("<|channel>",),
+        ends=frozenset({"<|tool_response>", "<turn|>"}),
+    ),
+    Family(
+        "functiongemma",
+        signs=("<start_function_call>",),
+        syntaxes=(
+            Syntax(
+                "<start_function_call>",
+                f"call:{NAME}",
+                "<end_function_call>",
+                quote="<escape>",
+                quotes_all=True,
+            ),
+        ),
+        inner=("<end_function_call>", "<escape>"),
+        ends=frozenset({"<start_function_response>"}),
+    ),
+    Family(
+        "minimax-m3",
+        signs=(_MINIMAX,),
+        thoughts=(("<mm:think>", "</mm:think>"),),
+        sections=((f"{_MINIMAX}<tool_call>", f"{_MINIMAX}</tool_call>"),),
+        syntaxes=(
+            Syntax(
+                f"{_MINIMAX}<invoke name=", _QUOTED_NAME, f"{_MINIMAX}</invoke>", elements=_MINIMAX
+            ),
+        ),
+        pieces=(_MINIMAX,),
+    ),
+    Family(
+        "minimax",
+        signs=("<minimax:tool_call>",),
+        sections=(("<minimax:tool_call>", "</minimax:tool_call>"),),
+        syntaxes=(
+            Syntax(
+                "<invoke name=",
+                _QUOTED_NAME,
+                "</invoke>",
+                Tags("<parameter name=", ">", "</parameter>", r"""["']?(?P<key>.*?)["']?\s*"""),
+            ),
+        ),
+    ),
+    Family(
+        "command",
+        signs=("<|START_ACTION|>", "<|START_RESPONSE|>"),
+        thoughts=(("<|START_THINKING|>", "<|END_THINKING|>"),),
+        wrappers=(("<|START_RESPONSE|>", "<|END_RESPONSE|>"), ("<|START_TEXT|>", "<|END_TEXT|>")),
+        sections=(("<|START_ACTION|>", "<|END_ACTION|>"),),
+        ends=frozenset({"<|END_OF_TURN_TOKEN|>"}),
+    ),
+    Family(
+        "command-r",
+        signs=("followed by a json-formatted list of actions",),
+        sections=(("Action: ```json", ""), ("Action:\n```json", ""), ("Action:```json", "")),
     ),
     Family(
         "mistral",
         signs=("[TOOL_CALLS]",),
-        thoughts=(("[THINK]", "[/THINK]"), *_THINK),
-        syntaxes=(Syntax("[TOOL_CALLS]", rf"{_NAME}(?:\[CALL_ID\][\w-]*)?(?:\[ARGS\])?"),),
+        thoughts=(("[THINK]", "[/THINK]"), *THINK),
+        syntaxes=(Syntax("[TOOL_CALLS]", rf"{NAME}(?:\[CALL_ID\][\w-]*)?(?:\[ARGS\])?"),),
         inner=("[ARGS]", "[CALL_ID]"),
     ),
     Family(
@@ -140,7 +179,7 @@ _FAMILIES = (
         syntaxes=(
             Syntax(
                 "<tool_call>",
-                _NAME,
+                NAME,
                 "</tool_call>",
                 Tags("<arg_key>", "<arg_value>", "</arg_value>", r"(?P<key>.+)</arg_key>\s*"),
             ),
@@ -151,26 +190,63 @@ _FAMILIES = (
     Family(
         "qwen-xml",
         signs=("<parameter=",),
-        thoughts=(*_THINK, ("<seed:think>", "</seed:think>")),
+        thoughts=(*THINK, ("<seed:think>", "</seed:think>")),
         sections=(*_TOOL_CALL, ("<seed:tool_call>", "</seed:tool_call>")),
         syntaxes=(
             Syntax(
                 "<function=",
-                f"{_NAME}>",
+                f"{NAME}>?",
                 "</function>",
                 Tags("<parameter=", ">", "</parameter>", padding="\n"),
             ),
         ),
         interrupts=("<tool_call>\n<function=",),
     ),
+    Family(
+        "granite",
+        signs=("<|tool_call|>", "<function_call>"),
+        thoughts=(*THINK, ("Here is my thought process:", "Here is my response:")),
+        wrappers=(("<response>", "</response>"),),
+        sections=(("<|tool_call|>", ""), ("<function_call>", ""), *_TOOL_CALL),
+        past_calls="json",
+    ),
     Family("hermes", signs=("<tool_call>",), sections=_TOOL_CALL),
+    Family(
+        "lfm2",
+        signs=("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: ["),
+        sections=(("<|tool_call_start|>", "<|tool_call_end|>"),),
+        python=True,
+        past_calls="python",
+    ),
     Family(
         "llama3",
         signs=("<|python_tag|>", "<|start_header_id|>ipython"),
         sections=(("<|python_tag|>", ""),),
-        syntaxes=(Syntax("<function=", f"{_NAME}>", "</function>"),),
+        syntaxes=(_FUNCTION,),
         ends=frozenset({"<|eom_id|>"}),
         bare_calls=True,
+        python=True,
+    ),
+    Family(
+        "llama4",
+        signs=("<|header_start|>",),
+        sections=(("<|python_start|>", "<|python_end|>"),),
+        syntaxes=(_FUNCTION,),
+        ends=frozenset({"<|eom|>"}),
+        bare_calls=True,
+        python=True,
+    ),
+    Family(
+        "pythonic",
+        signs=("<function_calls>", "[func_name1("),
+        sections=(("<function_calls>", "</function_calls>"),),
+        python=True,
+    ),
+    Family(
+        "minimax-m1",
+        signs=("<tool_calls>",),
+        sections=(("<tool_calls>", "</tool_calls>"),),
+        thinks_unasked=True,
     ),
 )
 

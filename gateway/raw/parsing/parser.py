@@ -1,22 +1,22 @@
 """Reads one turn: its thoughts, its text, and the markers that lead to calls."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 from math import inf
 from typing import Literal, NamedTuple
 
 from gateway.core.request import Json
-from gateway.raw.parsing.calls import CallReader, Kind
-from gateway.raw.parsing.families import CHANNEL, END, MESSAGE, START, Family
+from gateway.raw.parsing.calls import FENCE, CallReader, Kind
+from gateway.raw.parsing.mentions import Content, Mentions
 from gateway.raw.parsing.prompt import Opening, opening
 from gateway.raw.parsing.source import MarkerSet, Reading, Source, spellings
+from gateway.raw.parsing.syntax import CHANNEL, CONTROL, END, MESSAGE, START, Family
 from gateway.raw.parsing.values import Unreadable
 
 Constraint = Literal["json", "text", "call"] | None
 
 _SCALAR_STARTS = (*'"-0123456789', "true", "false", "null")
-_PROSE_STARTS = " `'\",.)"  # after a marker, these show that a sentence only mentions it
 _RECIPIENTS = ("to=functions.", "to=browser.", "to=python")
 
 
@@ -29,25 +29,34 @@ class Parser:
     """Splits one turn into pieces. Once joined, they are the same however the text was split.
 
     `constraint` says what a grammar may have forced the answer to be. Such an answer can start at
-    once, even if the prompt has opened a thought.
+    once, even if the prompt has opened a thought. Unless `forbidden` is None, tools that were not
+    offered may be called, except those.
     """
 
     def __init__(
-        self, family: Family, tools: Sequence[Json], prompt: str, constraint: Constraint = None
+        self,
+        family: Family,
+        tools: Sequence[Json],
+        prompt: str,
+        constraint: Constraint = None,
+        forbidden: Collection[str] | None = None,
     ) -> None:
         self.thinking = False
         self.problem: str | None = None  # why the calls are unusable; nothing follows it
-        # While this is set, text without these characters is plain content and need not be fed.
+        # While this is set, text without these characters is plain content. It need not be fed,
+        # but must be added to `content`.
         self.idle_unless: frozenset[str] | None = None
+        self.content = Content()
         self._family = family
         self._constraint = constraint
         self._verbatim = constraint in ("json", "text")
+        self.reads_markers = not self._verbatim  # in the content too
         self._source = Source()
-        self._calls = CallReader(family, tools, self._source, self._emit)
+        self._calls = CallReader(family, tools, self._source, self._emit, forbidden)
+        self.mentions = Mentions(family, self._source, self.content, bool(tools))
         self._pieces: list[tuple[Kind, list[str]]] = []
         self._settled = 0  # the offset up to which all is decided
         self._prose_until = 0  # text before this offset failed to parse as markup, so it is prose
-        self._said = ""  # the last characters of the content
         self._stops: MarkerSet | None = None  # set while content is passing through
         self._reading = self._turn(opening(family, prompt))
         next(self._reading)
@@ -104,7 +113,7 @@ class Parser:
         if not text:
             return
         if kind == "content":
-            self._said = (self._said + text)[-40:]
+            self.content.add(text)
         if kind != "call" and self._pieces and self._pieces[-1][0] == kind:
             self._pieces[-1][1].append(text)
         else:
@@ -117,9 +126,10 @@ class Parser:
         while not self.problem:
             self._settled = start = source.offset
             blank = yield from source.blank()
-            if self._family.headers and (yield from self._at_header(start, opened)):
+            is_text = not self._verbatim and (yield from self.mentions.comes_next(blank, marked))
+            if not is_text and self._family.headers and (yield from self._at_header(start, opened)):
                 marked = yield from self._message()
-            elif (yield from self._markup()):
+            elif not is_text and (yield from self._markup(blank, marked)):
                 marked, gap = True, gap or blank
             elif marked and source.exhausted:
                 return
@@ -132,42 +142,84 @@ class Parser:
 
     def _lead(self, gap: str, blank: str) -> str:
         """The whitespace to keep after markup: an indent, or the gap between two texts."""
-        if not self._said:
+        if not (said := self.content.tail):
             return blank.rpartition("\n")[2] if "\n" in blank and not self._verbatim else ""
         # Without a space, the two texts could join into a marker.
-        joins = spellings(*self._family.reserved).open_from(self._said) < len(self._said)
+        joins = spellings(*self._family.reserved).open_from(said) < len(said)
         return blank or gap or (" " if joins else "")
 
     def _content(self) -> Reading[str]:
-        """Passes on text up to the next marker.
+        """Passes on text up to the next marker. If it begins with one, that is text too.
 
         If tools are offered, a newline is held back until it is clear that no marker follows it.
         """
-        markers = () if self._verbatim else self._family.reserved
-        framed = self._calls.tools and not self._family.headers
-        self._stops = _with_newlines(markers) if framed else spellings(*markers)
+        family, tools = self._family, self._calls.tools
+        markers = () if self._verbatim else family.reserved
+        if tools and family.python and markers:
+            markers = (*markers, "[")
+        if marker := (yield from self._source.take(*markers)):
+            self.mentions.any = self.mentions.any or marker != "["
+            self._emit("content", marker)
+        self._stops = (
+            _with_newlines(markers) if tools and not family.headers else spellings(*markers)
+        )
         stop = yield from self._source.until(self._stops, partial(self._emit, "content"))
         self._stops = None
         return stop
 
-    def _markup(self) -> Reading[bool]:
+    def _markup(self, blank: str, after_markup: bool) -> Reading[bool]:
         """Read a thought, some calls or a stray marker, if that is what comes next."""
         source, family, tools = self._source, self._family, self._calls.tools
         start, thoughts = source.offset, dict(family.thoughts)
-        bare = self._constraint == "call" or family.bare_calls
-        if tools and bare and not self._said and (yield from source.peek("{")):
-            return (yield from self._attempt(self._calls.objects(bare=True), bare=True))
         unexpected = self._verbatim and not tools and not (family.headers and start)
-        marker = yield from source.take(*(thoughts if unexpected else family.reserved))
-        if marker in thoughts and not self._said:
-            if self._constraint == "text" and not (yield from self._comes(thoughts[marker])):
-                source.seek(start)
+        marker = yield from source.peek(*(thoughts if unexpected else family.reserved))
+        if not marker:
+            return bool(tools) and (yield from self._unmarked_calls(blank))
+        is_call = marker in family.openers
+        mentioned = is_call and (yield from self.mentions.prose_follows(marker))
+        yield from source.take(marker)
+        is_markup = True
+        if marker in thoughts and (after_markup or not self.content.tail):
+            is_markup = self._constraint != "text" or bool(
+                (yield from source.comes(thoughts[marker]))
+            )
+            if is_markup:
+                yield from self._thought(thoughts[marker])
+        elif is_call:
+            is_markup = start >= self._prose_until and (
+                yield from self._attempt(self._calls.after(marker), mentioned=mentioned)
+            )
+            is_markup = is_markup or self.mentions.is_control(marker)
+        if not is_markup:
+            source.seek(start)
+        return is_markup
+
+    def _unmarked_calls(self, blank: str) -> Reading[bool]:
+        """Those in the family's own syntax are passed on as they come, and others once whole."""
+        source, family, calls = self._source, self._family, self._calls
+        if self.content.tail:
+            if self._verbatim or not family.python or source.offset < self._prose_until:
                 return False
-            yield from self._thought(thoughts[marker])
-        elif marker in family.openers and start >= self._prose_until:
-            mentioned = bool((yield from source.peek(*_PROSE_STARTS)))
-            yield from self._attempt(self._calls.after(marker), mentioned=mentioned)
-        return bool(marker)
+            if not (yield from source.peek("[")) or self.content.code_closer(blank):
+                return False
+            return (yield from self._attempt(calls.rest_of_answer(), bare=True))
+        if family.headers and source.offset > len(blank):  # its header has called this an answer
+            return False
+        if calls.marked:
+            return not self._verbatim and (yield from self._attempt(calls.rest_of_answer(), True))
+        first = yield from source.peek("{", *(() if self._verbatim else ("[", FENCE)))
+        if first == "{" and (self._constraint == "call" or family.bare_calls):
+            if (yield from self._attempt(calls.objects(bare=True), bare=True)):
+                return True
+        elif (
+            first == "["
+            and family.python
+            and (yield from self._attempt(calls.python(bare=True), bare=True))
+        ):
+            return True
+        if not first or self._verbatim:
+            return False
+        return (yield from self._attempt(calls.rest_of_answer(), bare=True))
 
     def _attempt(
         self, reading: Reading[None], bare: bool = False, mentioned: bool = False
@@ -182,7 +234,7 @@ class Parser:
             if source.cut and expected:
                 yield from source.skip_rest()
             elif not calls.named and (bare or mentioned or not calls.tools):
-                self._prose_until = 0 if bare else source.offset
+                self._prose_until = 0 if bare and not self.content.tail else source.offset
                 source.seek(start)
                 return False
             elif calls.tools:
@@ -205,7 +257,7 @@ class Parser:
             doubtful = bool((yield from source.peek(*_SCALAR_STARTS)))
         else:
             skipped = False
-        if skipped or (doubtful and not (yield from self._comes(opened.closer))):
+        if skipped or (doubtful and not (yield from source.comes(opened.closer))):
             source.seek(0)
             return False
         if not (yield from source.take(*repeats)):
@@ -213,23 +265,30 @@ class Parser:
         yield from self._thought(opened.closer, trim=not opened.continued)
         return True
 
-    def _comes(self, marker: str) -> Reading[bool]:
-        start = self._source.offset
-        found = yield from self._source.until(spellings(marker), lambda _: None)
-        self._source.seek(start)
-        return bool(found)
-
     def _thought(self, closer: str, trim: bool = True) -> Reading[None]:
-        """Other markers are text here: a model may well think about its own format."""
-        source = self._source
-        self.thinking, self._settled = True, source.offset
+        """Other markers are text here: a model may well think about its own format.
+
+        But if the thought is never closed, it ends where a call begins.
+        """
+        source, family, tools = self._source, self._family, self._calls.tools
+        self.thinking, self.mentions.thought, self._settled = True, True, source.offset
         if trim:
             yield from source.blank()
-        interrupts = self._family.interrupts if self._calls.tools else ()
-        stops = _with_newlines((closer, *interrupts))
-        if (yield from source.until(stops, partial(self._emit, "reasoning"))):
+        ends = (closer, *filter(CONTROL.search, dict(family.wrappers)))
+        ends += family.interrupts if tools else ()
+        openers = family.openers if tools else ()
+        emit = partial(self._emit, "reasoning")
+        while stop := (yield from source.until(_with_newlines(ends + openers), emit)):
+            if stop.lstrip("\n") not in ends:
+                if (yield from self.mentions.prose_follows(stop)):
+                    emit((yield from source.take(stop)))
+                    continue
+                if (yield from source.comes(closer)) or source.cut:
+                    openers = ()
+                    continue
             yield from source.next(closer)
             self.thinking = False
+            return
 
     def _at_header(self, start: int, opened: Opening) -> Reading[bool]:
         if self._source.offset < self._prose_until:
@@ -242,7 +301,7 @@ class Parser:
         source, calls = self._source, self._calls
         header = yield from source.before(MESSAGE, END)
         whole = yield from source.take(MESSAGE)
-        recipient = match[1] if (match := re.search(r"to=([\w.-]+)", header)) else "assistant"
+        recipient = match[1] if (match := re.search(r"to=([^\s<]+)", header)) else "assistant"
         if recipient.startswith("functions.") or recipient in calls.tools:
             yield from self._attempt(self._addressed(recipient, bool(whole)))
         elif recipient != "assistant":  # a built-in tool, which nobody here can run
@@ -254,7 +313,7 @@ class Parser:
         elif CHANNEL + "analysis" in header:
             yield from self._thought(END)
         else:
-            return bool(self._said)
+            return bool(self.content.tail)
         return True
 
     def _addressed(self, recipient: str, whole: bool) -> Reading[None]:

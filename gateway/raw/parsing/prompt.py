@@ -3,14 +3,16 @@
 import re
 from typing import NamedTuple
 
-from gateway.raw.parsing.families import CHANNEL, END, MESSAGE, START, Family
+from gateway.raw.parsing.syntax import CHANNEL, END, MESSAGE, START, Family
 
 # A message that is being continued is looked for only this far back.
 _REACH = 256 * 1024
 
 # Many templates share a family, so turn markers are known by their shape.
 _TURN = re.compile(r"<[|｜][^<>\s]{1,60}[|｜]>|<(?:start|end)_of_turn>|\[/?INST\]")
-_ASSISTANT = re.compile(r"(?:(?:assistant|model)(?:[|｜]>|<\|\w+\|>)?|\[/INST\])\s*\Z", re.I)
+_ASSISTANT = re.compile(
+    r'(?:(?:assistant|model)(?:[|｜]>|"?<\|\w+\|>)?|\[/INST\]|\]ai|CHATBOT_TOKEN\|>)\s*\Z', re.I
+)
 
 
 class Opening(NamedTuple):

@@ -75,14 +75,14 @@ class Source:
         self.closed, self.ended, self.cut = True, not self.later, cut
 
     def advance(self) -> int:
-        """Moves the window on, and returns by how many characters."""
+        """Moves the window on, and returns by how many characters. A pause counts as many."""
         if self._at > _WINDOW:
             self._earlier.append(self._text[: self._at])
             self._text, self._start, self._at = self._text[self._at :], self.offset, 0
         text = self.later.popleft()
         self._text += text
         self.ended = self.closed and not self.later
-        return len(text)
+        return len(text) or _WINDOW
 
     def seek(self, offset: int) -> None:
         """Go back to text that was read before."""
@@ -91,6 +91,41 @@ class Source:
             self._text, self.ended = self._earlier.pop(), False
             self._start -= len(self._text)
         self._at = offset - self._start
+
+    def read_apart(self, text: str, read: "Callable[[Source], Reading[None]]") -> Reading[None]:
+        """Runs a reader over a text of its own, and pauses after each window of that."""
+        apart = Source()
+        apart.add(text)
+        apart.close(cut=False)
+        reading = read(apart)
+        next(reading, None)
+        while apart.later:
+            apart.advance()
+            next(reading, None)
+            self.later.appendleft("")
+            yield
+
+    def comes(self, *options: str) -> Reading[str]:
+        """The first of the options in the rest of the text, or "". Nothing is consumed."""
+        start = self.offset
+        found = yield from self.until(spellings(*options), lambda _: None)
+        self.seek(start)
+        return found
+
+    def follows(self, *options: str) -> Reading[str]:
+        """Like `peek`, past any whitespace."""
+        start = self.offset
+        option = yield from self.next(*options)
+        self.seek(start)
+        return option
+
+    def ends_here(self) -> Reading[bool]:
+        """Whether only whitespace is left."""
+        start = self.offset
+        yield from self.blank()
+        exhausted = self.exhausted
+        self.seek(start)
+        return exhausted
 
     def skip_rest(self) -> Reading[None]:
         yield from self.until(spellings(), lambda _: None)
