@@ -23,14 +23,17 @@ def announce(model: ServedModel, settings: Settings, url: str, store_address: st
     cache = "off"
     if options.cache != "off":
         cache = f"{store_address}, for {options.cache_ttl:g} s: {_POLICIES[options.cache]}"
-    lines, chats = [f"Model:    {model.name}"], True
+    lines, chats, warning = [f"Model:    {model.name}"], True, None
     if isinstance(model.generator, RawGenerator):
         profile = model.generator.ready()
         lines, chats = _described(profile), profile.template is not None
+        warning = profile.warning
     lines += [f"Cache:    {cache}", f"Try it:   {_curl(model.name, settings, url, chats)}"]
     if settings.serves_playground:
         lines.append(f"Or chat:  {url}/playground")
     log.info("\n".join(lines))
+    if warning:
+        log.warning("%s: %s", model.name, warning)
 
 
 def _described(profile: Profile) -> list[str]:
@@ -42,6 +45,8 @@ def _described(profile: Profile) -> list[str]:
         f"Dialect:  {profile.dialect.name} {profile.dialect.facts.version}",
         f"Template: {template}",
     ]
+    if profile.tooling and profile.tooling.known:
+        lines.append(f"Family:   {profile.tooling.call_family.name}")
     if flag := profile.dialect.scoring_flag():  # no warning, since the server may well have it
         lines.append(f"Scoring:  of prompts works only if the backend was started with {flag}")
     return lines

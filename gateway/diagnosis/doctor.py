@@ -25,6 +25,10 @@ _FAILURES = {
     "A tiny temperature gives NaN": Probes.temperature,
 }
 _SHOWN_CHARACTERS = 200
+_NO_PLACES = (
+    "Places:   unlimited, as the engine gives no number; set replica_concurrency so that keys "
+    "share it fairly"
+)
 
 
 async def examine(settings: Settings, say: Callable[[str], None]) -> bool:
@@ -49,6 +53,8 @@ async def examine(settings: Settings, say: Callable[[str], None]) -> bool:
             say("It also failed calls from the gateway. See its log before you serve it.")
         for notice in await _notices(generator.ready(), probes):
             say(printable(f"Note: {notice}"))
+        if warning := generator.ready().warning:
+            say(printable(f"Warning: {warning}"))
         say("\n".join(map(printable, _advice(settings, generator.ready()))))
         return works
 
@@ -62,12 +68,14 @@ async def _notices(profile: Profile, probes: Probes) -> list[str]:
 
 def _facts(profile: Profile) -> list[str]:
     dialect, facts, source = profile.dialect, profile.dialect.facts, profile.template_source
+    places = profile.backends.pool.places or facts.places
     return [
         f"Dialect:  {dialect.name}",
         f"Version:  {facts.version}",
         f"Model:    {profile.name}" + f" ({facts.dtype})" * bool(facts.dtype),
         f"Limits:   {profile.context or 'unknown'} tokens of context, "
         f"{profile.max_input or 'unknown'} of prompt",
+        f"Places:   {places} calls at once" if places else _NO_PLACES,
         f"Template: from {source}" if profile.template else f"Template: none ({source})",
     ]
 

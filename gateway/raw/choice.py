@@ -21,6 +21,8 @@ from gateway.raw.output.splitter import Splitter
 from gateway.raw.parsing import Parser
 from gateway.raw.prepared import Prepared
 from gateway.raw.prompt import Encoder
+from gateway.raw.thinking import Thought, may_think
+from gateway.raw.word_mark import remove_word_mark, starts_a_text
 from gateway.resources.threads import in_thread
 
 _LOGPROBS_PER_TURN = 512  # tokens and their alternatives: about a millisecond's work
@@ -30,10 +32,22 @@ async def write_choice(
     prepared: Prepared, call: BackendCall, attempt: Attempt, usage: Usage
 ) -> Deltas:
     echo = await _echo(prepared, attempt.index) if prepared.request.echo else ""
-    writer = _ChoiceWriter(prepared, call, attempt.index, usage, echo)
-    steps = _steps(prepared, call, attempt, writer.record)
+    record = None if prepared.caller.trace is None else _new_record(prepared, attempt)
+    thought = _thought(prepared, call) if call.constraint else None
+    answer_call = call
+    if thought:
+        async with aclosing(thought.write(attempt, usage, record)) as deltas:
+            async for reasoning in deltas:
+                yield reasoning
+        answer_call = await thought.call_for_answer() or replace(call, max_tokens=0)
+        attempt = replace(attempt, waited=0)
+        thought = None if answer_call is call else thought
+    writer = _ChoiceWriter(prepared, answer_call, attempt.index, usage, echo, record, thought)
+    steps = _steps(prepared, answer_call, attempt, record)
+    has_begun = not starts_a_text(prepared, call)
     try:
         async for step in steps:
+            has_begun = has_begun or await remove_word_mark(step, prepared.profile)
             if call.prefill and writer.awaits_scores:
                 await writer.score(step.prefill)
             delta = writer.read(step)
@@ -58,30 +72,37 @@ class _ChoiceWriter:
     """Fills one delta until it has something to send. The first also gets the echo and scores."""
 
     def __init__(
-        self, prepared: Prepared, call: BackendCall, index: int, usage: Usage, echo: str
+        self,
+        prepared: Prepared,
+        call: BackendCall,
+        index: int,
+        usage: Usage,
+        echo: str,
+        record: AttemptRecord | None,
+        thought: Thought | None,
     ) -> None:
-        request, profile, trace = prepared.request, prepared.profile, prepared.caller.trace
+        """The call's prompt ends with `thought`, if there is one, but that counts as answer."""
+        request, profile = prepared.request, prepared.profile
         self._prepared, self._call = prepared, call
-        self._splitter = _splitter(prepared, call)
+        self._splitter = _splitter(prepared, call, thought is not None)
         markers = profile.chat_markers if self._splitter else profile.markers
         if call.sampling.ignore_eos:
             markers = markers.without_ends
-        self.record: AttemptRecord | None = None
-        if trace is not None:
-            self.record = AttemptRecord(len(trace.attempts) + 1, index, profile.markers.ends)
-            trace.attempts.append(self.record)
-        keep_tokens = request.logprobs is not None or trace is not None
+        self.record = record
+        keep_tokens = request.logprobs is not None or record is not None
         self.cleaner = Cleaner(markers, request.stops, call.max_tokens, keep_tokens, self._splitter)
-        self.prompt_tokens = call.prompt.tokens
-        self._cached_tokens: int | None = None
+        self.prompt_tokens = thought.prompt_tokens if thought else call.prompt.tokens
+        self._cached_tokens = thought.cached_tokens if thought else None
         self._seed: int | None = None
         self._alternatives = request.logprobs
+        self._scored = False
         self.awaits_scores = call.prefill
         self.behind = False  # some of the last step is still to be read
         self._delta = Delta(index, echo=echo)
         self._usage = usage
-        self._earlier_tokens = usage.completion_tokens  # of attempts that were rejected
-        usage.prompt_tokens = call.prompt.tokens or 0  # it is read even if no token comes
+        self._earlier_tokens = usage.completion_tokens  # of a thought, and of rejected attempts
+        self._thought = thought
+        usage.prompt_tokens = self.prompt_tokens or 0  # it is read even if no token comes
 
     async def score(self, prefill: Sequence[Token]) -> None:
         delta, self.awaits_scores = self._delta, False
@@ -107,16 +128,25 @@ class _ChoiceWriter:
             delta.tokens, more = cleaner.take_tokens(1 + _LOGPROBS_PER_TURN // (2 + alternatives))
             describe(delta.tokens, alternatives, self._prepared.profile.tokenizing.vocabulary)
             self.behind = self.behind or more
+            if delta.tokens and self._prepared.request.max_tokens == 1:
+                self._show_distribution(delta.tokens[0])
         if (cleaner.cause and not self.behind) or not (delta.parts or delta.tokens):
             return None
         self._delta = Delta(delta.index)
         return delta
 
+    def _show_distribution(self, token: Token) -> None:
+        """One token with logprobs is a question about the next token, whichever that is."""
+        if token.top or not self._alternatives:
+            self._scored = True
+            if token.shown == "" and self.cleaner.cause != "stop":
+                token.shown = None
+
     def _note(self, step: Step) -> None:
         self._seed = step.seed
-        if step.prompt_tokens:
+        if step.prompt_tokens and not self._thought:
             self.prompt_tokens = self._usage.prompt_tokens = step.prompt_tokens
-        if step.cached_tokens is not None:
+        if step.cached_tokens is not None and not self._thought:
             self._cached_tokens = step.cached_tokens
         if self.record is not None:
             self.record.tokens += step.tokens
@@ -128,9 +158,10 @@ class _ChoiceWriter:
         if splitter:
             splitter.parser.close()
         if record is not None:
-            record.tokens_read, record.end = cleaner.count, cleaner.cause
+            thought = self._thought.count if self._thought else 0
+            record.tokens_read, record.end = thought + cleaner.count, cleaner.cause
             record.stop = cleaner.stop if cleaner.trimmed else None
-            record.parsed = bool(splitter and (splitter.reasoned or splitter.calls))
+            record.parsed = bool(thought or (splitter and (splitter.reasoned or splitter.calls)))
 
     def finish(self) -> Delta:
         cleaner, splitter, prompt_tokens = self.cleaner, self._splitter, self.prompt_tokens
@@ -141,6 +172,11 @@ class _ChoiceWriter:
         if splitter:
             finish.reasoning_tokens = cleaner.thought_count if splitter.reasoned else 0
             finish.calls, finish.problem = splitter.calls, cleaner.problem
+        if self._thought:
+            finish.completion_tokens += self._thought.count
+            finish.reasoning_tokens += self._thought.count
+        if self._scored:
+            finish.empty = False
         self._count_repairs()
         self._delta.finish = finish
         return self._delta
@@ -153,15 +189,34 @@ class _ChoiceWriter:
             profile.backends.metrics.repairs(profile.name, "special_token_stripped").inc()
 
 
-def _splitter(prepared: Prepared, call: BackendCall) -> Splitter | None:
+def _new_record(prepared: Prepared, attempt: Attempt) -> AttemptRecord:
+    assert prepared.caller.trace
+    attempts = prepared.caller.trace.attempts
+    attempts.append(AttemptRecord(len(attempts) + 1, attempt.index, prepared.profile.markers.ends))
+    return attempts[-1]
+
+
+def _thought(prepared: Prepared, call: BackendCall) -> Thought | None:
+    tooling = prepared.profile.tooling
+    if not tooling or call.max_tokens == 0 or _regex_has_thought(call, tooling):
+        return None
+    family = tooling.call_family if prepared.request.tools else tooling.family
+    return Thought(prepared, call, family) if may_think(prepared, family) else None
+
+
+def _splitter(prepared: Prepared, call: BackendCall, after_thought: bool) -> Splitter | None:
     request, tooling = prepared.request, prepared.profile.tooling
     if not (tooling and isinstance(request.input, Chat)) or _regex_has_thought(call, tooling):
         return None
-    tools, prompt = request.tools, str(prepared.prompts[0])
+    tools, prompt = request.tools, "" if after_thought else str(prepared.prompts[0])
     expected = _expected(prepared, call, tooling)
     if tools is None:
         return Splitter(Parser(tooling.family, (), prompt, expected), parallel=True)
-    return Splitter(Parser(tooling.call_family, tools.allowed, prompt, expected), tools.parallel)
+    forbidden = None
+    if prepared.profile.backends.options.on_unknown_tool == "pass" and not tools.required:
+        forbidden = {tool["name"] for tool in tools.offered}  # tool_choice has left these out
+    parser = Parser(tooling.call_family, tools.allowed, prompt, expected, forbidden)
+    return Splitter(parser, tools.parallel)
 
 
 def _regex_has_thought(call: BackendCall, tooling: Tooling) -> bool:
@@ -194,19 +249,7 @@ def _steps(
             return _nothing()
         # No backend generates zero tokens. The cleaner drops the one that scoring needs.
         call = replace(call, max_tokens=1)
-    steps = generate(prepared, call, attempt, record)
-    return _without_word_mark(steps) if prepared.profile.encoder_decoder else steps
-
-
-async def _without_word_mark(steps: Steps) -> Steps:
-    """A decoder starts a text of its own, so the space of its first word is no part of it."""
-    started = False
-    async with aclosing(steps):
-        async for step in steps:
-            for token in step.tokens:
-                if not started and token.text and not token.special:
-                    token.text, started = token.text.removeprefix(" "), True
-            yield step
+    return generate(prepared, call, attempt, record)
 
 
 async def _nothing() -> Steps:

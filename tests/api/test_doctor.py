@@ -87,7 +87,7 @@ def test_the_verdicts_follow_the_answers(engine):
     )
     assert (well.exit_code, ill.exit_code) == (0, 0), well.output + ill.output
     assert f"Dialect:  {good.dialect}\n" in well.stdout
-    assert re.search(r"Limits: +\d+ tokens of context.*\nTemplate: from ", well.stdout)
+    assert re.search(r"Limits: +\d+ tokens of context.*\nPlaces: .+\nTemplate: from ", well.stdout)
     template, format, endings, harness, _ = verdicts(well)
     assert ("the stop stays" in endings) == engine.startswith("tgi")
     assert (template, format) == ("not seen", "not seen")

@@ -148,7 +148,6 @@ def test_arguments_are_streamed_as_they_arrive(thinker):
             "stop",
         ),
         (['{"n"', ":1}"], OPEN | {"response_format": FORMAT}, "", '{"n":1}', "stop"),
-        (["hm</think>", '{"n":1}'], OPEN | {"response_format": FORMAT}, "hm", '{"n":1}', "stop"),
         (["h", special(FILENAME), "m</think>4"], OPEN, "hm", "4", "stop"),
     ],
 )

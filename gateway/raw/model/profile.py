@@ -13,6 +13,7 @@ from gateway.core.errors import SetupError
 from gateway.core.request import Json
 from gateway.raw.model.files import ModelFiles, read_text
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, Guard
+from gateway.raw.model.recognition import Thinking, find_thinking, syntax_warning
 from gateway.raw.model.template import ChatTemplate, TemplateInput
 from gateway.raw.model.tooling import Tooling
 from gateway.raw.model.vocabulary import Vocabulary
@@ -25,7 +26,7 @@ log = logging.getLogger("gateway")
 # The settings that a profile is built from.
 _DESCRIBING = (
     *("name", "tokenizer", "chat_template", "family", "end_markers", "context_length"),
-    *("defaults", "on_empty", "template_inputs", "nan_check"),
+    *("defaults", "on_empty", "template_inputs", "nan_check", "on_unknown_tool"),
 )
 _PROBE = "Probe: 12 größer"
 _THINKING = re.compile("think|analysis", re.IGNORECASE)
@@ -46,6 +47,11 @@ class Tokenizing:
         return self.remote or self.vocabulary is not None
 
 
+@dataclass
+class WordMarks:
+    at_the_start: bool | None = None  # the tokenizer adds a space there; None until that matters
+
+
 @dataclass(frozen=True)
 class Profile:
     """All that is known of a model. A new one is built when its backends change."""
@@ -59,9 +65,12 @@ class Profile:
     template: ChatTemplate | None
     tooling: Tooling | None  # None only if there is no template
     thinks: bool  # its answers are known to open with a thought
+    thinking: Thinking | None  # None only if there is no template
+    warning: str | None  # for the operator, about the template
     template_source: str  # where it came from, or why there is none
     named_tokens: dict[str, str]
     tokenizing: Tokenizing
+    word_marks: WordMarks
     sends_ids: bool  # text prompts are tokenized first, and sent to the backend as ids
     markers: Markers  # for raw prompts
     chat_markers: Markers
@@ -101,7 +110,6 @@ async def build_profile(
     markers = _markers(options, files, named, template, spellings, can.marks_specials)
     with_tools = _tool_template(options, files, named) or template
     tooling = Tooling(with_tools, options.family, template) if with_tools else None
-    chat_markers = _chat_markers(markers, tooling)
     triggers = () if files.text_only else facts.triggers
     # A special token that a message spells out must stay text. So ids are sent only if the gateway
     # or the backend can encode such a spelling as ordinary tokens.
@@ -119,8 +127,11 @@ async def build_profile(
         *(sorted(markers.ends), sorted(markers.stripped)),
         *(tokenizing.bos, defaults, options.on_empty, options.template_inputs, options.family),
     ]
+    markers = _without_pieces(markers, tooling)
+    chat_markers = _chat_markers(markers, tooling)
     # These are added only when they apply, so that other models keep their cache keys.
     identity += ["encoder-decoder"] * encoder_decoder + ["unchecked"] * (not options.nan_check)
+    identity += ["unknown-tools"] * (options.on_unknown_tool == "pass")
     return Profile(
         name=backends.model_name,
         backends=backends,
@@ -131,9 +142,12 @@ async def build_profile(
         template=template,
         tooling=tooling,
         thinks=bool(options.family or (template and _THINKING.search(template.source))),
+        thinking=find_thinking(template, tooling.family) if template and tooling else None,
+        warning=syntax_warning(with_tools, tooling) if with_tools and tooling else None,
         template_source=template_source,
         named_tokens=named,
         tokenizing=tokenizing,
+        word_marks=WordMarks(),
         sends_ids=sends_ids,
         markers=markers,
         chat_markers=chat_markers,
@@ -153,6 +167,13 @@ async def _written_bos(dialect: Dialect, fetch: Fetch, template: ChatTemplate | 
         return ""
     ids = await dialect.tokenize(fetch, opening[0]) or []
     return opening[0] if len(ids) > 1 and ids[0] == ids[1] else ""
+
+
+def _without_pieces(markers: Markers, tooling: Tooling | None) -> Markers:
+    """Kimi K3's turn ends with "<|close|>response<|sep|>", but "<|close|>" ends no answer."""
+    if not (tooling and (pieces := markers.ends.intersection(tooling.family.pieces))):
+        return markers
+    return Markers(markers.ends - pieces | tooling.family.ends, markers.stripped, markers.specials)
 
 
 def _chat_markers(markers: Markers, tooling: Tooling | None) -> Markers:
