@@ -54,7 +54,7 @@ class Conversation:
     words: list = field(default_factory=list)
     calls: list = field(default_factory=list)
 
-    def requests(self, tools):
+    def requests(self, tools, rounds=None):
         """What a client sends, turn after turn."""
         self._numbers, self._ids = count(), self.chance.choice(IDS) if self.unruly else IDS[3]
         offered = TOOLS if tools and not self._odd(0.1) else []
@@ -65,7 +65,7 @@ class Conversation:
             self._say("assistant")
         if not (self.messages and self._odd(0.1)):
             self._user_speaks(tools)
-        for _ in range(self.chance.randint(2, 5)):
+        for _ in range(rounds or self.chance.randint(2, 5)):
             yield Case([*self.messages], offered, opening, [*self.words], [*self.calls])
             if tools and self.chance.random() < 0.6:
                 self._call()

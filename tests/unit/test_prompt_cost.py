@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from gateway.core.checkpoint import Abandoned, run_until
-from gateway.raw.model import guard
+from gateway.raw.fitting.fitter import Fitter
+from gateway.raw.model import guard, sandbox
 from gateway.raw.model.guard import MARK, Guard, unmark
 from gateway.raw.model.sandbox import TooCostly
 from gateway.raw.model.template import ChatTemplate, TemplateInput
@@ -22,15 +23,18 @@ def turns(count, text="x"):
 def test_a_quadratic_template_takes_a_long_history_and_refuses_an_absurd_one():
     template = ChatTemplate(QUADRATIC, {})
     with pytest.raises(TooCostly, match="prompt is too long") as caught:
-        template.render(turns(30_000))
+        Fitter(template, with_tools=False, spell=None).render(turns(30_000))
+    assert sandbox._meter.steps < 100_000  # it was foreseen
     assert caught.value.code == "context_length_exceeded"
-    assert template.render(turns(1000)) == "x" * 1000
+    assert template.render(turns(2000)) == "x" * 2000
 
 
-def test_short_loops_count_too():
+@pytest.mark.parametrize("bound", ["_MOST_STEPS", "_MOST_SECONDS"])
+def test_work_that_was_not_foreseen_is_bounded_too(monkeypatch, bound):
+    monkeypatch.setattr(sandbox, bound, {"_MOST_STEPS": 10_000, "_MOST_SECONDS": 0.01}[bound])
     nested = "{% for a in messages %}" * 5 + "{% endfor %}" * 5
     with pytest.raises(TooCostly):
-        ChatTemplate(nested, {}).render(turns(60))
+        ChatTemplate(nested, {}).render(turns(20))
 
 
 @pytest.mark.parametrize(

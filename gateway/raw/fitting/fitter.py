@@ -1,7 +1,7 @@
 """Learns which shapes of history a template cannot take, and renders any history on it."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
@@ -11,9 +11,9 @@ from gateway.core.garbage import detached
 from gateway.core.request import Json
 from gateway.raw.fitting.rewrites import as_transcript, tools_in_words
 from gateway.raw.fitting.shapes import SHAPES, Shape, history
-from gateway.raw.fitting.tracer import Tracer
+from gateway.raw.fitting.tracer import Tracer, abridged
 from gateway.raw.fitting.turns import SYSTEM_ROLES, Rewrite, Turns, paired, say
-from gateway.raw.model.sandbox import TooCostly
+from gateway.raw.model.sandbox import TooCostly, refuse_if_quadratic
 from gateway.raw.model.template import ChatTemplate, TemplateInput, cut_at_open_end, with_open_end
 
 Plan = tuple[Rewrite, ...]
@@ -24,6 +24,7 @@ PROBE_TOOL: Json = {
     "parameters": {"type": "object", "properties": {"a": {"type": "string", "description": "b"}}},
 }
 _PLAIN_EXAMPLES = ("u", "u a u", "u a u a u a u")
+_MANY_TURNS = 1024
 _QUESTION = TemplateInput([say("user", "?")])
 
 
@@ -42,6 +43,8 @@ class Fitter:
                 chat, messages=with_open_end(chat.messages), continue_final_message=False
             )
             return cut_at_open_end(self.render(opened, tools))
+        if len(chat.messages) > _MANY_TURNS:
+            refuse_if_quadratic(partial(self._try_beginning, chat.messages), len(chat.messages))
         refusal = None
         for turns in self._fitted(chat):
             try:
@@ -62,7 +65,8 @@ class Fitter:
         if self._is_plain(chat):
             yield turns
             tried.append(turns)
-        tracer = Tracer(turns := paired(turns))
+        turns = paired(turns)
+        tracer = Tracer(abridged(turns))
         found = bool(tried)
         traced: list[Turns] = []
         for plan in self._plans():
@@ -164,6 +168,10 @@ class Fitter:
             for opens in (True, False)
         )
         return opened[len(closed) :] if opened.startswith(closed) else ""
+
+    def _try_beginning(self, turns: Turns, count: int) -> None:
+        traced = Tracer(paired(turns[:count])).turns
+        self._try(TemplateInput(_apply(self._plan(self.remedies), traced)))
 
     def _try(self, chat: TemplateInput) -> str:
         return self._template.attempt(chat, self._tools)

@@ -59,7 +59,7 @@ class SchemaFitter:
         if not any(lost):
             return adapted
         inlined = [
-            _inlined(tool) if part else tool for tool, part in zip(adapted, lost, strict=True)
+            adapt(_inlined(tool) if part else tool) for tool, part in zip(tools, lost, strict=True)
         ]
         if inlined != adapted and (still_lost := self._lost(inlined)) is not None:
             adapted, lost = inlined, still_lost

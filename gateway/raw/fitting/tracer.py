@@ -8,6 +8,7 @@ from gateway.core.request import Json
 from gateway.raw.fitting.turns import THOUGHT_FIELDS, Turns, exchanges, leading_systems
 
 _NUMBER = re.compile(r"zq(\d{1,9})qz")
+_KEPT_ROUNDS = 4  # at each end of an abridged history
 
 
 class Tracer:
@@ -64,3 +65,29 @@ class Tracer:
     def _next(self) -> str:
         self._count += 1
         return f"zq{self._count - 1}qz"
+
+
+def abridged(turns: Turns) -> Turns:
+    """Leaves out the rounds of a paired history that only repeat the shape of earlier ones.
+
+    A round runs from the assistant's turn to its next. One stays if it is near either end, or if no
+    round like it has yet followed one like the round before it.
+    """
+    rounds: list[Turns] = [[]]
+    for turn in turns:
+        if turn["role"] == "assistant" and rounds[-1] and rounds[-1][-1]["role"] != "assistant":
+            rounds.append([])
+        rounds[-1].append(turn)
+    shapes = [tuple(map(_shape, one)) for one in rounds]
+    kept, seen = [*rounds[0]], set()
+    for place, pair in enumerate(pairwise(shapes), 1):
+        if pair not in seen or not _KEPT_ROUNDS <= place < len(rounds) - _KEPT_ROUNDS:
+            kept += rounds[place]
+        seen.add(pair)
+    return kept
+
+
+def _shape(turn: Json) -> tuple[object, ...]:
+    calls = turn.get("tool_calls", ())
+    kinds = [(len(call["id"]), type(call["function"]["arguments"])) for call in calls]
+    return turn["role"], bool(turn["content"].strip()), *turn, *kinds

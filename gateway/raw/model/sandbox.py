@@ -6,7 +6,7 @@ write the tools again before each turn that equals the last.
 
 import json
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from datetime import datetime
 from time import thread_time
 from typing import Any, NoReturn
@@ -15,15 +15,20 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError
 
 MOST_CHARACTERS = 2**25
-_MOST_STEPS = 1_500_000  # turns of a template's loops
-_MOST_SECONDS = 2  # of CPU, for work that is no loop, such as adding to one ever longer string
+_MOST_STEPS = 8_000_000  # turns of a template's loops
+_MOST_SECONDS = 8  # of CPU, for work that is no loop, such as adding to one ever longer string
 _STEPS_BETWEEN_CHECKS = 64
+_SAMPLE_TURNS = 128
+_TOO_MUCH_WORK = "the model's chat template needs too much work for it"
+_ABSENT = object()
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
@@ -45,7 +50,7 @@ class _Meter(threading.local):
         checkpoint()
         self.deadline = self.deadline or thread_time() + _MOST_SECONDS
         if self.steps > _MOST_STEPS or thread_time() > self.deadline:
-            raise TooCostly("the model's chat template needs too much work for it")
+            raise TooCostly(_TOO_MUCH_WORK)
 
 
 _meter = _Meter()
@@ -95,10 +100,19 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     concat = staticmethod(_joined)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja would reach `message.role` only after an AttributeError, at four times the cost.
+        """Jinja's results, without the exceptions and checks that cost it four times as much."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
+            value = obj.get(attribute, _ABSENT)
+        elif type(obj) in (Namespace, LoopContext) and attribute[:1] != "_":
+            value = getattr(obj, attribute, _ABSENT)
+        else:
+            return super().getattr(obj, attribute)
+        return self.undefined(obj=obj, name=attribute) if value is _ABSENT else value
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
+            return obj[argument] if argument in obj else self.undefined(obj=obj, name=argument)
+        return super().getitem(obj, argument)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -140,3 +154,14 @@ def run_template(template: jinja2.Template, variables: Mapping[str, Any]) -> str
     _meter.steps, _meter.deadline = 0, 0
     # `Template.render` would rewrite a failure's traceback, which is slow and is never shown.
     return _joined(template.root_render_func(template.new_context(variables)))  # type: ignore[arg-type]
+
+
+def refuse_if_quadratic(render_first: Callable[[int], object], turns: int) -> None:
+    """Foresees the steps for all the turns, from those for two short beginnings of the history."""
+    steps = []
+    for count in (_SAMPLE_TURNS, 2 * _SAMPLE_TURNS):
+        render_first(count)
+        steps.append(_meter.steps)
+    squared = (steps[1] - 2 * steps[0]) / 2  # what the sample took beyond a cost for each turn
+    if squared * (turns / _SAMPLE_TURNS) ** 2 > _MOST_STEPS:
+        raise TooCostly(_TOO_MUCH_WORK)

@@ -16,6 +16,8 @@ _OPEN_END = "\ufdd1open\ufdd1"
 # Many templates have a local variable called `thinking`. Those that take it from the caller test
 # whether it is defined.
 _TAKES_THINKING = re.compile(r"(?<![\w.])thinking is (not )?defined")
+# Mistral's find the user's last turn by comparing, and write the tools again before any equal one.
+_COMPARES_TURNS = re.compile(r"==\s*\w+\[-1\]")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NO_THINKING = "no_think"  # Hunyuan's word for "none"
 
@@ -25,6 +27,13 @@ class TemplateInput(Struct, frozen=True):
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+
+class _Unlike(dict[str, object]):
+    """A turn that equals only itself."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
 
 
 def with_open_end(messages: list[Json]) -> list[Json]:
@@ -52,6 +61,7 @@ class ChatTemplate:
             raise SetupError(
                 f"the chat template does not parse at line {error.lineno}: {error.message}"
             ) from None
+        self._compares_turns = bool(_COMPARES_TURNS.search(source))
         self._wants_parts = False
         question = TemplateInput([{"role": "user", "content": _OPEN_END}])
         if _OPEN_END not in self.attempt(question):  # some vision templates read only parts
@@ -74,6 +84,8 @@ class ChatTemplate:
             messages = [
                 m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages
             ]
+        if self._compares_turns:
+            messages = [_Unlike(m) if m["role"] == "user" else m for m in messages]
         variables = {
             **self._variables,
             **chat.variables,
