@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.support.programs import program
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
-_TOOLS = ("sh", "seq", "setpriv", "sleep", "touch")
+_TOOLS = ("chmod", "sh", "seq", "setpriv", "sleep", "touch")
 _FOR_WHEELS = re.compile(r"lib(stdc\+\+|gcc_s|pthread|dl|rt|util|resolv|nss_dns|nss_files)\.so\.\d")
 _NETWORK_FILES = ("/etc/pip.conf", "/etc/ssl/certs/ca-certificates.crt")
 _NETWORK_VARIABLES = re.compile(r"PIP_.*|HF_ENDPOINT|HF_HUB_.*|SSL_CERT_FILE|(?i:.*_proxy)")
