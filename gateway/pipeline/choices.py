@@ -24,7 +24,8 @@ class Choices:
         request, options = plan.job.request, plan.job.model.options
         contract = None
         if request.format or request.tools:
-            contract = await in_thread(Contract, request.format, request.tools)
+            contract = await in_thread(Contract, request.format, request.tools, request.choices)
+            plan.job.holding.add(contract.held_bytes)
         await plan.generation.start(contract.grammar if contract else None)
         plan.job.holding.add(footprint.of_encoded_prompts(plan))
         if request.prefill != "no":

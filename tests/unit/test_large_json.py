@@ -6,7 +6,9 @@ import random
 import orjson
 import pytest
 
+from gateway.cache import key
 from gateway.core import large_json
+from gateway.core.request import Request
 
 SCALARS = [0, -7, 2**63, 2**70, 0.25, -1e-9, True, None, "", 'a,"[b{', "é\n😀", "x" * 90]
 
@@ -50,3 +52,12 @@ def test_no_call_is_given_much_of_a_long_list_of_ids(monkeypatch):
     body = {"prompt": [[1000] * 300_000, [7]], "suffix": "a" * 10**6}
     assert large_json.loads(orjson.dumps(body)) == body
     assert 0 < max(sizes) < large_json.LARGE_BYTES
+
+
+def test_a_huge_request_keeps_its_cache_key(monkeypatch):
+    prompts = ("é\n😀" * 100, [7] * 300)
+    payload = {"prompt": list(prompts), "schema": {"b": 1e300, "a": [None, 1e16] * 200}}
+    request = Request("/v1/completions", payload, prompts)
+    whole = key.cache_key(request, prompts, "model", "caller")
+    monkeypatch.setattr(key, "_LONG", 100)
+    assert key.cache_key(request, prompts, "model", "caller") == whole

@@ -21,7 +21,7 @@ class Outcome:
 
 def step_back() -> None:
     """A real caller has a machine of its own, and takes no CPU from the gateway."""
-    os.nice(10)
+    os.nice(5)
 
 
 def send(port: int, names: list[str], seconds: float) -> dict[str, Outcome]:

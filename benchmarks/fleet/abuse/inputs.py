@@ -78,6 +78,14 @@ def _costly_tools(tools: int, patterns: int) -> Body:
     return body
 
 
+def _wide_schema() -> bytes:
+    serial = next(_serial)
+    properties = {f"p{serial}x{one}": {"type": "string"} for one in range(9000)}
+    schema = {"name": "wide", "schema": {"type": "object", "properties": properties}}
+    format = {"type": "json_schema", "json_schema": schema}
+    return orjson.dumps({"model": MODEL} | _ordinary(response_format=format))
+
+
 def _ordinary_tools(tools: int) -> Json:
     def properties(tool: int) -> Json:
         return {
@@ -128,6 +136,7 @@ ABUSES = {
         at_once(CHAT, _costly_tools(200, 8), 4), 400
     ),
     "33 strict tools, repeated": _abuse(at_once(CHAT, _fresh(lambda: _ordinary_tools(33)), 8), 200),
+    "A new schema of 9,000 properties": _abuse(at_once(CHAT, _wide_schema), 200, 422),
     "30 MB of pipelined probes, unread": _abuse(
         unread(cache(lambda: _PROBE * (30 * MIB // len(_PROBE)))), 200
     ),
