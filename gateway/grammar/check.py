@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any, Protocol
 
+import jsonschema_rs
 import orjson
 import re2
 
@@ -15,16 +17,16 @@ from gateway.grammar.merge import kind_of, types_of
 from gateway.grammar.regex import MAX_COUNT, Chars, Node, Refusal, Repeat
 from gateway.grammar.schema import Blueprint
 from gateway.grammar.survey import count_values
-from gateway.grammar.work import Meter, native, spend
+from gateway.grammar.work import Exhausted, Meter, native, spend
 
 TOO_LONG = "it is too long to check against so many patterns or branches"
 _MAX_TICKS = 5_000_000  # for the validator, during which no other thread runs
 _MAX_REGEX_TICKS = 100_000_000  # RE2 lets them run
 _QUICK_TICKS = 100_000
 _UNCOUNTED_TICKS, _UNCOUNTED_PER_CHARACTER = 500_000, 2000
-_QUICK_DESCRIPTION, _MAX_DESCRIPTION = 4000, 20_000  # steps
+_QUICK_DESCRIPTION, _MAX_DESCRIPTION = 4000, 30_000  # steps
 _REGEX_BYTES = 2 << 20
-_MAX_ATOMS, _MAX_OPTIONAL = 20_000, 6000  # RE2's time to compile grows as the square of the second
+_MAX_ATOMS, _MAX_OPTIONAL = 20_000, 5000  # RE2's time to compile grows as the square of the second
 _BLANKS = " \t\r\n"
 _OPENERS = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 _STRING = r'"(?:[^"\\\0-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
@@ -110,6 +112,7 @@ class Validator(Weighed):
         copied = ("enum", "const", "not")
         keywords = (node[key] for node in survey.nodes.values() for key in copied if key in node)
         self._copies = 1 + max(map(count_values, keywords), default=0) // 10
+        self._branches = any("anyOf" in one or "oneOf" in one for one in survey.nodes.values())
 
     def is_quick(self, characters: int) -> bool:
         ticks = self._per_character * characters
@@ -120,7 +123,8 @@ class Validator(Weighed):
         return rate <= _UNCOUNTED_PER_CHARACTER and rate * characters <= _UNCOUNTED_TICKS
 
     def _to_describe(self, ticks: int) -> int:
-        return ticks * self._copies // 25
+        """Steps. The validator stops at the first error, unless that is in a branch."""
+        return self._copies * (ticks if self._branches else 1) + ticks // TICKS_PER_STEP * 2
 
     def problem(self, value: Any, characters: int) -> str | None:
         if self._is_uncounted(characters):
@@ -129,16 +133,28 @@ class Validator(Weighed):
             return TOO_LONG
         else:
             spend(ticks // TICKS_PER_STEP)
-        with native(ticks // TICKS_PER_STEP):
+        with native(ticks // (2 * TICKS_PER_STEP)):
             if self._validator.is_valid(value):
                 return None
-        if characters >= self._describe_below or self._to_describe(ticks) > _MAX_DESCRIPTION:
-            return "it breaks the schema"
-        with native(self._to_describe(ticks)):
-            error = next(self._validator.iter_errors(value))
-        keyword = "".join(map(str, error.schema_path[-1:]))[:40]
-        where = "/" + "/".join(map(str, error.instance_path))[:80]
-        return f"it breaks the schema's {keyword!a} at {where!a}"
+        with suppress(Exhausted):
+            if characters < self._describe_below and (reason := self._describe(value, ticks)):
+                return reason
+        return "it breaks the schema"
+
+    def _describe(self, value: Any, ticks: int) -> str | None:
+        if self._to_describe(ticks) > _QUICK_DESCRIPTION:
+            ticks = _effort(self._text).ticks(value)
+        if (steps := self._to_describe(ticks)) > _MAX_DESCRIPTION:
+            return None
+        spend(steps // 2)
+        try:
+            with native(steps):
+                self._validator.validate(value)
+        except jsonschema_rs.ValidationError as error:
+            keyword = "".join(map(str, error.schema_path[-1:]))[:40]
+            where = "/" + "/".join(map(str, error.instance_path))[:80]
+            return f"it breaks the schema's {keyword!a} at {where!a}"
+        return None
 
 
 @remembered

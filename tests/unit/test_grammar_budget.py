@@ -16,6 +16,7 @@ from gateway.core.request import Format, Tools
 from gateway.grammar import check, coarse, cost, fields, memory, patterns, regex, relax
 from gateway.grammar.work import Meter
 from gateway.pipeline.contract import Contract
+from tests.unit.test_grammar_json import random_schema
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
@@ -206,6 +207,12 @@ def test_an_answer_that_would_be_slow_to_check_is_not_checked(schema, value):
     assert not contract.is_quick(saying("1" * 1000))
 
 
+def test_a_failure_in_very_many_branches_is_not_described():
+    wide = grammar.compile_check(Format(schema={"items": {"anyOf": [{"minimum": 5}] * 100}}))
+    assert wide.problem("[1]", False) == "it breaks the schema's 'anyOf' at '/0'"
+    assert wide.problem(json.dumps([1] * 400), False) == "it breaks the schema"
+
+
 def test_a_long_ordinary_answer_is_checked():
     schema = {"items": ordinary(0), "uniqueItems": True}
     rows = [{"mail": "a@b", "code": "ABC-1234", "n0": n, "unit": "a"} for n in range(3000)]
@@ -309,3 +316,11 @@ def test_a_looser_regex_matches_all_that_the_callers_does():
                 matched += 1
                 assert all(re.fullmatch(one, text) for one in looser), (pattern, text)
     assert matched > 100
+
+
+def test_any_schema_is_served_for_a_tool_that_is_not_strict():
+    rng = random.Random(0)
+    for _ in range(80):
+        contract = offering([holding(a=random_schema(rng, 2, junk=0.2))], strict=False)
+        assert '\\"t0\\"' in grammar.to_gbnf(contract.grammar)
+        assert contract.judge(calling([]))
