@@ -146,7 +146,8 @@ class ResponseFormat(Body):
         if schema is None and (self.type == "json_object" or only_named):
             schema = ANY_OBJECT
         if not isinstance(schema, dict):
-            place = f"{param}.value" if self.type == "json" else f"{param}.json_schema.schema"
+            field = "schema" if param == "text.format" else "json_schema.schema"
+            place = f"{param}.value" if self.type == "json" else f"{param}.{field}"
             raise invalid(place, f"{place}: give a JSON schema, as an object.")
         about = ((self.json_schema or self).model_extra or {}).get("description")
         return Format(schema=schema, param=param, description=about if type(about) is str else None)

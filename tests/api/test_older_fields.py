@@ -95,6 +95,13 @@ def test_a_call_that_the_limit_cut_can_be_sent_back(coder):
     assert all("otters" in one.prompt for one in coder.backend.calls[1:])
 
 
+def test_a_history_may_hold_a_custom_tools_call(coder):
+    custom = {"id": "1", "type": "custom", "custom": {"name": "patch", "input": "otters"}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Done"}
+    post(coder, messages=[user("Hi"), {"role": "assistant", "tool_calls": [custom]}, result])
+    assert call("patch", input="otters") in coder.backend.call.prompt
+
+
 @pytest.mark.parametrize("name", ["maps:look", "maps.look", "maps/look-2"])
 def test_a_tools_name_may_have_punctuation(coder, name):
     coder.backend.play(call(name))

@@ -16,10 +16,12 @@ AGENTS = {"claude": ClaudeCode(), "codex": Codex(), "opencode": Opencode()}
 FILLER = "This line of the note says nothing that matters, and only takes up room.\n"
 
 
-def work(home, agent, template, context, notes, lines, knows_context=False):
+def work(home, agent, template, context, notes, lines, knows_context=False, **settings):
     """Has the agent do the task. Gives the model, and the code of each error that it was sent."""
     backend = Tgi(model=real_model(template), context=context)
-    with serve(backend, "--name", "coder", cache="deterministic", log_format="json") as served:
+    with serve(
+        backend, "--name", "coder", cache="deterministic", log_format="json", **settings
+    ) as served:
         sandbox = Sandbox(home, served.gateway)
         codes = [f"code{number}={secrets.token_hex(4)}" for number in range(notes)]
         for number, code in enumerate(codes):
@@ -49,17 +51,23 @@ def test_codex_writes_with_its_custom_tool(tmp_path):
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gptoss"])
 @pytest.mark.parametrize("name", AGENTS)
 def test_told_of_a_small_context_it_compacts_in_time(tmp_path, name, template):
-    worker, errors = work(tmp_path, AGENTS[name], template, SMALL, 7, 220, knows_context=True)
+    worker, errors = work(tmp_path, AGENTS[name], template, SMALL, 12, 120, knows_context=True)
     assert worker.summaries and not errors
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gptoss"])
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_overflow_makes_it_compact(tmp_path, name, template):
-    worker, errors = work(tmp_path, AGENTS[name], template, SMALL, notes=7, lines=220)
+    worker, errors = work(tmp_path, AGENTS[name], template, SMALL, notes=8, lines=220)
     assert worker.summaries and set(errors) == {"context_length_exceeded"}
 
 
 def test_claude_code_lowers_a_limit_that_is_not_clamped_and_then_compacts(tmp_path):
     worker, errors = work(tmp_path, ClaudeCode(), "qwen3", 2 * SMALL, notes=16, lines=220)
+    assert worker.summaries and set(errors) == {"context_length_exceeded"}
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_heartbeats_may_come_before_an_answer_or_an_overflow(tmp_path, name):
+    worker, errors = work(tmp_path, AGENTS[name], "qwen3", SMALL, 8, 220, heartbeat=0.01)
     assert worker.summaries and set(errors) == {"context_length_exceeded"}

@@ -42,9 +42,16 @@ class CalledFunction(TypedDict):
 
 
 @_open_shape
+class CalledCustomTool(TypedDict):
+    name: str
+    input: str
+
+
+@_open_shape
 class PastCall(TypedDict):
     id: NotRequired[str | None]
-    function: CalledFunction
+    function: NotRequired[CalledFunction | None]
+    custom: NotRequired[CalledCustomTool | None]
 
 
 @_open_shape
@@ -82,12 +89,23 @@ def _message(given: ChatMessage, param: str, call_id: str | None, settings: Sett
     if role == "tool":
         return Message(role, (ToolResult(extras.pop("tool_call_id", None), text),), extras)
     parts: list[MessagePart] = [*_reasoning(extras), Text(text)]
-    calls = [(call.get("id"), call["function"]) for call in given.get("tool_calls") or ()]
+    calls = [
+        (call.get("id"), _function(call, f"{param}.tool_calls[{place}].function"))
+        for place, call in enumerate(given.get("tool_calls") or ())
+    ]
     if not calls and (older := given.get("function_call")):  # some libraries give both forms
         calls = [(call_id, older)]
     for id, function in calls:
         parts.append(past_call(id or "", function["name"], function.get("arguments"), settings))
     return Message(role, parts, extras)
+
+
+def _function(call: PastCall, param: str) -> CalledFunction:
+    if function := call.get("function"):
+        return function
+    if custom := call.get("custom"):
+        return {"name": custom["name"], "arguments": {"input": custom["input"]}}
+    raise invalid(param, f"{param}: Field required.")
 
 
 def _extras(given: ChatMessage, param: str) -> Json:

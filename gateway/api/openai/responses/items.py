@@ -86,7 +86,7 @@ def _read(
         yield "tool", ToolResult(string_at(item, "call_id", param), output)
     elif kind == "tool_search_output":
         names = ", ".join(_load_tools(item, param, toolbox))
-        found = f"These tools can now be called: {names}." if names else "No new tool was found."
+        found = f"These tools can now be called: {names}." if names else "No tool was found."
         yield "tool", ToolResult(str(item.get("call_id") or SEARCH), found)
     elif kind == "additional_tools":
         _load_tools(item, param, toolbox)
@@ -114,9 +114,9 @@ def _call(item: Json, kind: str, param: str, settings: Settings) -> ToolCall:
 
 
 def _load_tools(item: Json, param: str, toolbox: Toolbox) -> list[str]:
-    known = len(toolbox.functions)
-    toolbox.add(validate_at(_WithTools, item, param).tools, f"{param}.tools", may_repeat=True)
-    return [function["name"] for function in toolbox.functions[known:]]
+    return toolbox.add(
+        validate_at(_WithTools, item, param).tools, f"{param}.tools", may_repeat=True
+    )
 
 
 def _summary(item: Json, param: str) -> str:

@@ -1,5 +1,6 @@
 """Responses' kinds of tools. The model is offered each as a plain function."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -57,22 +58,33 @@ class Toolbox:
         self.ignored: list[str] = []
         self._hosted: list[str] = []
 
-    def add(self, listed: list[Json], param: str, may_repeat: bool = False) -> None:
+    def add(self, listed: list[Json], param: str, may_repeat: bool = False) -> list[str]:
+        """Gives the names by which the model knows these tools."""
         check_count(len(listed), param)
+        names = []
+        for function, target in self._read_all(listed, param):
+            names.append(name := function["name"])
+            if not (may_repeat and name in self.targets):
+                self.functions.append(function)
+                self.targets[name] = target
+                check_count(len(self.functions))
+        return names
+
+    def _read_all(self, listed: list[Json], param: str) -> Iterator[tuple[Json, Target]]:
         for place, tool in enumerate(listed):
             at, kind = f"{param}[{place}]", str(tool.get("type", "function"))
             if kind == "namespace":
-                self._add_namespace(validate_at(Namespace, tool, at), at, may_repeat)
+                yield from self._read_namespace(validate_at(Namespace, tool, at), at)
             elif kind == SEARCH and tool.get("execution") == "client":
                 function = {"name": SEARCH} | {
                     n: tool.get(n) for n in ("description", "parameters")
                 }
-                self._put(function_of(function, at), Target("tool_search_call", SEARCH), may_repeat)
+                yield function_of(function, at), Target("tool_search_call", SEARCH)
             elif kind.startswith(_HOSTED):
                 self._hosted.append(kind)
                 self.ignored.append(kind)
             else:
-                self._put(*self._read(tool, at), may_repeat)
+                yield self._read(tool, at)
 
     def offered(self, choice: Any, parallel: bool | None) -> Tools | None:
         mode, chosen = read_choice(choice, flat=True)
@@ -100,14 +112,14 @@ class Toolbox:
             return [name]
         return [known for known, one in targets if one.name == name] or [name]
 
-    def _add_namespace(self, namespace: Namespace, param: str, may_repeat: bool) -> None:
+    def _read_namespace(self, namespace: Namespace, param: str) -> Iterator[tuple[Json, Target]]:
         for place, tool in enumerate(namespace.tools):
             function, target = self._read(tool, f"{param}.tools[{place}]")
             function["name"] = function_name(target.name, namespace.name)
             if namespace.description and place == 0:
                 about = f"The {function_name('*', namespace.name)} tools: {namespace.description}"
                 function["description"] = f"{about}\n\n{function.get('description', '')}".strip()
-            self._put(function, Target(target.item_type, target.name, namespace.name), may_repeat)
+            yield function, Target(target.item_type, target.name, namespace.name)
 
     def _read(self, tool: Json, param: str) -> tuple[Json, Target]:
         kind = tool.get("type", "function")
@@ -139,9 +151,3 @@ class Toolbox:
         }
         described = {"name": tool.name, "description": description.strip()}
         return described | {"parameters": parameters, "strict": True}
-
-    def _put(self, function: Json, target: Target, may_repeat: bool) -> None:
-        if not (may_repeat and function["name"] in self.targets):
-            self.functions.append(function)
-            self.targets[function["name"]] = target
-            check_count(len(self.functions))
