@@ -1,6 +1,6 @@
 """An earlier answer may mention `</think>`. Many templates would drop all that comes before it."""
 
-from gateway.raw.parsing.families import Pairs
+from gateway.raw.parsing.syntax import Pairs
 
 _VEIL = "\ud801"  # no request can hold half a surrogate pair
 _QUOTES = ("`", '"', "'")

@@ -1,8 +1,9 @@
 """Puts tools and past calls into the prompt: through the template if it can, else as plain text."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count, product
 
 from msgspec import Struct
@@ -16,7 +17,7 @@ from gateway.raw.fitting.schemas import SchemaFitter, flattened
 from gateway.raw.fitting.turns import Turns, exchanges, with_instruction
 from gateway.raw.model.sandbox import TooCostly
 from gateway.raw.model.template import ChatTemplate, TemplateInput
-from gateway.raw.parsing import FAMILIES, Family, detect_family
+from gateway.raw.parsing import FAMILIES, Family, detect_family, write_calls
 
 _PLAIN_FAMILY = FAMILIES["hermes"]
 _INTRODUCTION = "You can call these functions. Each line describes one, with a JSON schema:"
@@ -93,7 +94,9 @@ class Tooling:
         # the model will write that instead of its family's.
         native = self._lists_tools or self._habits
         self.call_family = self.family if native else _PLAIN_FAMILY
-        spell = self._habits.fit if self._habits else None
+        spell: Callable[[Turns], Turns] | None = self._habits.fit if self._habits else None
+        if self._lists_tools and not spell and self.family.past_calls:
+            spell = partial(_with_written_calls, self.family)
         self._schemas = SchemaFitter(self._template)
         self._without_tools = Fitter(self._default, with_tools=False, spell=None)
         self._unlisted = Fitter(self._template, with_tools=False, spell=spell)
@@ -138,7 +141,7 @@ class Tooling:
     def _writes_another_syntax(self) -> bool:
         """A template may hold a family's sign and still write its calls in some other way."""
         family, turn = self.family, self._call_turn()
-        if family.bare_calls or family.headers or "parameter_name" not in turn:
+        if family.bare_calls or family.python or family.headers or "parameter_name" not in turn:
             return False
         return not any(opener in turn for opener in family.openers)
 
@@ -154,6 +157,16 @@ class Tooling:
     def _description(self, tools: Sequence[Json]) -> str:
         listed = "\n".join(map(json_text, tools))
         return f"{_INTRODUCTION}\n<tools>\n{listed}\n</tools>\n\n{_INSTRUCTION}\n{self._example}"
+
+
+def _with_written_calls(family: Family, turns: Turns) -> Turns:
+    """For a template that lists tools and leaves it to the text of a turn to hold its calls."""
+    written = [dict(turn) for turn in turns]
+    for turn in written:
+        if calls := turn.pop("tool_calls", None):
+            functions = [call["function"] for call in calls]
+            turn["content"] = (turn["content"] or "") + write_calls(family, functions)
+    return written
 
 
 def _is_of_tools(turn: Json) -> bool:
