@@ -1,7 +1,8 @@
 """/tokenize, /detokenize and /tokenizer_info, in the shapes that evaluation harnesses use."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
+from io import BytesIO
 from itertools import islice
 from typing import TypeVar
 
@@ -14,7 +15,6 @@ from gateway.config.settings import Key
 from gateway.core import large_json
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, invalid, unsupported
-from gateway.core.request import Json
 from gateway.raw.model.profile import Profile
 from gateway.raw.prompt import Encoder
 from gateway.resources.threads import in_thread
@@ -84,7 +84,9 @@ async def tokenize(service: Service, exchange: Exchange, key: Key | None) -> Non
     _count(ids, exchange)
     if body.prompt is None:
         exchange.holding.add(_TGI_TOKEN_BYTES * len(ids))
-        return await exchange.respond(200, await in_thread(_tgi_reply, ids, text, profile))
+        written = await in_thread(_tgi_reply, ids, text, profile)
+        exchange.holding.remove(_TGI_TOKEN_BYTES * len(ids))  # `respond` counts its true size
+        return await exchange.respond(200, written)
     reply = {"tokens": ids, "count": len(ids), "max_model_len": profile.context}
     return await exchange.respond(200, large_json.dumps(reply))
 
@@ -96,28 +98,30 @@ def _count(ids: list[int], exchange: Exchange) -> None:
 
 
 def _tgi_reply(ids: list[int], text: str, profile: Profile) -> bytes:
-    """As objects all at once, the tokens would take six times the memory."""
-    tokens, parts = _tgi_tokens(ids, text, profile), []
-    while some := list(islice(tokens, _TOKENS_AT_A_TIME)):
+    """Written as bytes, since an object for each token would take six times the memory."""
+    tokens, reply = _tgi_tokens(ids, text, profile), BytesIO()
+    reply.write(b"[")
+    while some := b",".join(islice(tokens, _TOKENS_AT_A_TIME)):
         checkpoint()
-        parts.append(large_json.dumps(some)[1:-1])
-    return b"[%s]" % b",".join(parts)
+        reply.write(b"," + some if reply.tell() > 1 else some)
+    reply.write(b"]")
+    return reply.getvalue()
 
 
-def _tgi_tokens(ids: list[int], text: str, profile: Profile) -> Iterator[Json]:
+def _tgi_tokens(ids: list[int], text: str, profile: Profile) -> Iterator[bytes]:
     """Each token with its place in the text, in bytes. One that is not in the text takes none."""
     vocabulary = profile.tokenizing.vocabulary
     if vocabulary is None:
         raise unsupported("inputs", _NO_TOKENIZER)
-    data, start = text.encode(), 0
+    as_json = cache(lambda piece: large_json.dumps(piece.decode(errors="replace")))
+    data, stop = text.encode(), 0
     for id in ids:
-        piece = vocabulary.bytes_of(id) or b""
+        piece, start = vocabulary.bytes_of(id) or b"", stop
         if not data.startswith(piece, start):
             piece = piece.removeprefix(b" ")  # SentencePiece puts one before the first word
             piece = piece if data.startswith(piece, start) else b""
-        shown = piece.decode(errors="replace")
-        yield {"id": id, "text": shown, "start": start, "stop": start + len(piece)}
-        start += len(piece)
+        stop += len(piece)
+        yield b'{"id":%d,"text":%s,"start":%d,"stop":%d}' % (id, as_json(piece), start, stop)
 
 
 async def detokenize(service: Service, exchange: Exchange, key: Key | None) -> None:

@@ -7,6 +7,7 @@ from gateway.core.errors import GatewayError
 # An account holds at most this many times what is left free. So one alone can take two thirds of
 # the budget, and however many fill it, the large ones are refused before the small ones.
 _HELD_PER_FREE = 2
+_NEARLY = 0.95
 _PUBLISHED_TO = 256 * 1024  # bytes
 
 
@@ -60,7 +61,9 @@ class Holding:
         """Raises unless so many more bytes fit now."""
         free = self._budget - self._memory.held - size
         if self._account.held + size > _HELD_PER_FREE * free:
-            raise _too_large(self.held + self.room) if size > self.room else _full()
+            # One that is nearly too large alone would fail again beside any other request.
+            most = self.held + self.room
+            raise _too_large(most) if self.held + size > _NEARLY * most else _full()
 
     def add(self, size: int) -> None:
         self.check(size)
