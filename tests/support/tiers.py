@@ -21,6 +21,7 @@ NEEDS_MORE = [
     "deploy/test_chart.py",
     "deploy/test_cluster.py",
     "deploy/test_image.py",
+    "deploy/test_live.py",
     "deploy/test_monitoring.py",
     "deploy/test_start.py",
     "real/test_llamacpp_setups.py",
