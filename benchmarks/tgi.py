@@ -80,18 +80,22 @@ class Backend(asyncio.Protocol, ABC):
 
     info: ClassVar[Json] = _INFO
     _held: ClassVar[dict["Backend", bytes]] = {}
+    server: ClassVar[asyncio.Server]
 
     @classmethod
     def main(cls) -> None:
         async def serve() -> None:
-            listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
-            server = await asyncio.get_running_loop().create_server(
-                cls, sock=listener, backlog=4096
-            )
-            await server.serve_forever()
+            await cls.listen()
+            await asyncio.Future()
 
         vocabulary()
         uvloop.run(serve())
+
+    @classmethod
+    async def listen(cls) -> None:
+        listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+        loop = asyncio.get_running_loop()
+        cls.server = await loop.create_server(cls, sock=listener, backlog=4096)
 
     @abstractmethod
     def generate(self, path: bytes, request: Any) -> None: ...

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import repeat
-from time import monotonic
 from typing import Any, ClassVar
 
 import orjson
@@ -62,7 +61,7 @@ class Abused(FastBackend):
     # This version takes a long answer in one call.
     info: ClassVar[Json] = FastBackend.info | {"max_concurrent_requests": 128, "version": "2.4.1"}
     _connections: ClassVar[set["Abused"]] = set()
-    _dead_until: ClassVar[float] = 0
+    _restart: ClassVar[asyncio.Task[None]]
 
     def generate(self, path: bytes, request: Any) -> None:
         found, parameters = _TRICK.search(request["inputs"]), request["parameters"]
@@ -86,7 +85,13 @@ class Abused(FastBackend):
 
     def _die(self) -> None:
         """To the gateway this is a crash and a restart, without their cost in CPU."""
-        Abused._dead_until = monotonic() + _DEAD_SECONDS
+
+        async def restart() -> None:
+            await asyncio.sleep(_DEAD_SECONDS)
+            await self.listen()
+
+        self.server.close()
+        Abused._restart = asyncio.create_task(restart())
         for connection in list(self._connections):
             connection.socket.abort()
 
@@ -99,8 +104,6 @@ class Abused(FastBackend):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._connections.add(self)
-        if monotonic() < self._dead_until:
-            self.socket.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
