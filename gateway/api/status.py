@@ -1,5 +1,6 @@
 """GET /status: what an operator needs to know now. It calls no backend and no Redis."""
 
+import time
 from collections.abc import Iterable
 
 from gateway.api.http.exchange import Exchange
@@ -74,19 +75,23 @@ def _model(model: ServedModel) -> Json:
 
 
 def _replica(replica: Replica, pool: Pool) -> Json:
-    dialect = replica.dialect
+    dialect, fault = replica.dialect, replica.last_fault
     return {
         "address": replica.endpoint.url,
         "engine": dialect and f"{dialect.name} {dialect.facts.version}".strip(),
         "health": _health(replica, pool),
         "load": replica.load,
-        "last_fault": replica.problem and {"time": "", "message": replica.problem},
+        "last_fault": fault
+        and {
+            "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(fault.time)),
+            "message": fault.message,
+        },
     }
 
 
 def _health(replica: Replica, pool: Pool) -> str:
     if replica.problem is not None:
-        return "down" if replica.checked else "unchecked"
+        return "down" if replica.checked or replica.last_fault else "unchecked"
     if pool.identity is not None and replica.identity != pool.identity:
         return "other_model"
     return "healthy" if replica.available else "failing"
