@@ -107,13 +107,8 @@ class Certificate:
     """What the listener shows. Open connections keep the one that they began with."""
 
     def __init__(self, identity: bytes) -> None:
-        self._identity = identity
-        self.context = self._current = _context(identity)
-        self.context.sni_callback = self._use_current  # called with or without a server name
+        self._identity, self.context = identity, _context(identity)
 
     def renew(self, identity: bytes) -> None:
         if identity != self._identity:
-            self._identity, self._current = identity, _context(identity)
-
-    def _use_current(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
-        connection.context = self._current
+            self._identity, self.context = identity, _context(identity)

@@ -27,6 +27,7 @@ from gateway.protocol import Protocol
 from gateway.resources.crowd import Crowd
 from gateway.resources.process import tune_process
 from gateway.server.channel import Channel
+from gateway.server.handshakes import accept_https
 from gateway.server.listening import BACKLOG, Listener, set_patience
 from gateway.server.reloading import Reloader
 from gateway.server.source import Version
@@ -39,15 +40,18 @@ log = logging.getLogger("gateway")
 _KEEP_ALIVE_SECONDS = 75
 _LAST_CALL_SECONDS = 0.5
 _SUPERVISOR_SECONDS = 3
+_HTTPS_FILES = 4096  # half of them may be idle connections, which cost far more with TLS
 
 
 class _Server(uvicorn.Server):
     def __init__(self, app: Gateway, certificate: Certificate | None) -> None:
-        crowd = Crowd(open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        crowd = Crowd(open_files=min(files, _HTTPS_FILES) if certificate else files)
+        self._protocol = partial(Protocol, crowd)
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=cast(type[Protocol], partial(Protocol, crowd)),
+            http=cast(type[Protocol], self._protocol),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -58,11 +62,24 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=1,
         )
-        config.load()
-        config.ssl = certificate.context if certificate else None
         super().__init__(config)
         self._app = app
+        self._certificate = certificate
+        self._accepting: asyncio.Task[None] | None = None
         self._hurry = asyncio.Event()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if not (self._certificate and sockets):
+            return await super().startup(sockets)
+        await super().startup([])
+        protocol = partial(
+            self._protocol, config=self.config, server_state=self.server_state, app_state={}
+        )
+        accepting = accept_https(
+            sockets[0], self._certificate, protocol, lambda: self._app.settings.upload_timeout
+        )
+        self._accepting = asyncio.create_task(accepting)
+        return None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit and sig == signal.SIGINT:  # a second Ctrl-C does not wait
@@ -89,6 +106,9 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(0.02)
         for transport in self._backed_up():
             transport.abort()
+        if self._accepting:
+            self._accepting.cancel()
+            await asyncio.wait([self._accepting])
         await super().shutdown(sockets)
 
     def _backed_up(self) -> list[asyncio.Transport]:

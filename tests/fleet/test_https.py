@@ -2,9 +2,11 @@
 
 import socket
 import ssl
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
 import httpx
+import psutil
 import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
@@ -70,6 +72,26 @@ def test_https_is_served_and_a_renewed_certificate_is_taken_up(tmp_path, workers
             )
             assert "with --ca" in run_command(*status, gateway.url).stderr
             assert "https://?" in run_command(*status, gateway.url.replace("s:", ":")).stderr
+
+
+def test_unfinished_handshakes_are_bounded_in_number_and_time(tmp_path):
+    flags = (*write(tmp_path, *issue()), "--backend", "127.0.0.1:9")
+    path, trusting = tmp_path / "gateway.yaml", ssl.create_default_context()
+    AUTHORITY.configure_trust(trusting)
+    with (
+        run_edited(path, *flags, settings={"upload_timeout": 600}, ready=False) as edited,
+        ExitStack() as stack,
+    ):
+        gateway = edited.gateway
+        silent = [stack.enter_context(gateway.connect()) for _ in range(520)]
+        assert silent[0].recv(1) == b""
+        assert httpx.get(f"{gateway.url}/healthz", verify=trusting, trust_env=False).is_success
+        assert psutil.Process(gateway.process.pid).num_fds() < 512 + 30
+        with edited.expecting("applied"):
+            path.write_text("upload_timeout: 0.1\n")
+        assert stack.enter_context(gateway.connect()).recv(1) == b""
+        gateway.process.terminate()
+        assert gateway.process.wait(DEADLINE) == 0
 
 
 def with_password(key):
