@@ -183,6 +183,8 @@ def _described(facts: Facts, shown: Json, context: int | None) -> Facts:
     template = shown.get("template") or ""
     specials = {id: tokens[id] for id, kind in kinds if kind == _CONTROL_TOKEN}
     dropped = set(specials.values()) - _ALWAYS_WRITTEN if _on_llama_server(facts) else ()
+    is_sentencepiece = info.get("tokenizer.ggml.model") == "llama"
+    adds_space = info.get("tokenizer.ggml.add_space_prefix", True)
     return replace(
         facts,
         dtype=shown.get("details", {}).get("quantization_level"),
@@ -194,7 +196,7 @@ def _described(facts: Facts, shown: Json, context: int | None) -> Facts:
         adds_bos=info.get("tokenizer.ggml.add_bos_token"),
         triggers=("[img-",) if "vision" in shown.get("capabilities", ()) else (),
         dropped=frozenset(dropped),
-        extra={"specials": specials},
+        extra={"specials": specials, "word_marks": is_sentencepiece and adds_space},
     )
 
 
