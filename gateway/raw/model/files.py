@@ -8,7 +8,7 @@ from typing import Any
 from gateway.core.errors import SetupError
 from gateway.core.request import Json
 from gateway.raw.model.hub import HubAway, HubUnreachable, cached, download, locate
-from gateway.raw.model.vocabulary import Vocabulary
+from gateway.raw.model.vocabulary import Vocabulary, load_vocabulary
 
 __all__ = ["HubUnreachable", "ModelFiles", "load_files", "read_files", "read_text"]
 
@@ -62,7 +62,7 @@ def read_files(folder: Path) -> ModelFiles:
     templates = _templates(folder, config)
     vocabulary = None
     if (folder / "tokenizer.json").exists():
-        vocabulary = Vocabulary(folder / "tokenizer.json")
+        vocabulary = load_vocabulary(folder / "tokenizer.json")
     elif not (config or templates):
         raise SetupError(f"{folder} has no tokenizer.json, tokenizer_config.json or chat template")
     added = config.get("added_tokens_decoder", {})
