@@ -10,6 +10,7 @@ import click
 from benchmarks import tgi
 from benchmarks.client import Failure
 from benchmarks.fleet.abuse.scenario import abuse
+from benchmarks.fleet.crashes import crashes
 from benchmarks.fleet.engines import engines
 from benchmarks.fleet.fairness import fairness
 from benchmarks.fleet.faults import faults
@@ -19,7 +20,8 @@ from benchmarks.fleet.limits import limits
 from benchmarks.lab import Lab, open_lab, run
 
 SCENARIOS: dict[str, Callable[[Lab, bool], Coroutine[Any, Any, Findings]]] = {
-    scenario.__name__: scenario for scenario in (faults, leaks, limits, engines, abuse, fairness)
+    scenario.__name__: scenario
+    for scenario in (faults, crashes, leaks, limits, engines, abuse, fairness)
 }
 
 
