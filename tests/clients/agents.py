@@ -85,6 +85,6 @@ class Opencode:
             del settings["provider"]["gateway"]["models"]["coder"]["limit"]
         sandbox.write(".config/opencode/opencode.json", json.dumps(settings))
         quiet = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
-        return sandbox.run(
-            "opencode run", [task], {f"OPENCODE_DISABLE_{one}": "1" for one in quiet}
-        )
+        # After an overflow it finishes the task, but still exits with 1.
+        script = "opencode run" if knows_context else 'opencode run "$@" || :'
+        return sandbox.run(script, [task], {f"OPENCODE_DISABLE_{one}": "1" for one in quiet})
