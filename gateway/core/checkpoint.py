@@ -14,13 +14,20 @@ class Abandoned(BaseException):
 
 
 def checkpoint() -> None:
-    """Long work calls this every few milliseconds."""
+    """Long work calls this every few milliseconds. It may pause, to let other work run."""
     abandoned = getattr(_this_thread, "abandoned", None)
-    if abandoned is not None and abandoned.is_set():
-        raise Abandoned
+    if abandoned is not None:
+        if abandoned.is_set():
+            raise Abandoned
+        _this_thread.pace()
 
 
-def run_until(abandoned: threading.Event, work: Callable[[], T]) -> T:
-    _this_thread.abandoned = abandoned
-    checkpoint()
-    return work()
+def run_until(
+    abandoned: threading.Event, work: Callable[[], T], pace: Callable[[], None] = lambda: None
+) -> T:
+    _this_thread.abandoned, _this_thread.pace = abandoned, pace
+    try:
+        checkpoint()
+        return work()
+    finally:
+        _this_thread.abandoned = _this_thread.pace = None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from functools import partial
+from time import monotonic, thread_time
 from typing import TypeVar, TypeVarTuple
 
 from gateway.core.checkpoint import Abandoned, run_until
@@ -16,35 +17,82 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 # Python runs one thread at a time, so each busy thread delays the event loop a little more.
-_THREADS_PER_KEY = 2
-_THREADS = 16
+_NEW_PER_KEY, _LONG_PER_KEY = 2, 6
+_THREADS = 32
+_LONG_SECONDS = 0.02
+_SLICE_SECONDS = 0.005
 
 
 class Lane:
-    """One key's share of the threads. Its other work waits here, and delays no other key."""
+    """One key's share of the threads. Its other work waits here, and delays no other key.
+
+    Work that proves long makes way for new work, so that a quick job need not wait for a slow one.
+    The long jobs then take turns, and together run about as fast as one.
+    """
 
     def __init__(self, threads: ThreadPoolExecutor) -> None:
         self.turnstile = Turnstile()  # for its work that stays on the event loop
         self._threads = threads
-        self._turns = asyncio.Semaphore(_THREADS_PER_KEY)
+        self._turns = asyncio.Semaphore(_NEW_PER_KEY)
+        self._long: set[_Job] = set()
+        self._overdue: dict[_Job, None] = {}  # long too, but they still hold their turns
 
     async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         await self._turns.acquire()
-        abandoned = threading.Event()
-        result = asyncio.get_running_loop().run_in_executor(
-            self._threads, copy_context().run, run_until, abandoned, partial(work, *arguments)
-        )
-        result.add_done_callback(self._end_turn)  # the turn lasts as long as the thread is busy
+        loop, job = asyncio.get_running_loop(), _Job(self)
+        watched = partial(run_until, job.abandoned, partial(work, *arguments), job.pace)
+        result = loop.run_in_executor(self._threads, copy_context().run, watched)
+        timer = loop.call_later(_LONG_SECONDS, self._note_long, job)
+        result.add_done_callback(partial(self._end, job, timer))
         try:
             return await asyncio.shield(result)
         finally:
-            abandoned.set()
+            job.abandoned.set()
             del result  # it may hold an error, whose traceback holds this frame
 
-    def _end_turn(self, result: "asyncio.Future[T]") -> None:
-        self._turns.release()
+    @property
+    def long_jobs(self) -> int:
+        return len(self._long) + len(self._overdue)
+
+    def _note_long(self, job: "_Job") -> None:
+        job.is_long = True
+        self._overdue[job] = None
+        self._make_way()
+
+    def _make_way(self) -> None:
+        if self._overdue and len(self._long) < _LONG_PER_KEY:
+            del self._overdue[job := next(iter(self._overdue))]
+            self._long.add(job)
+            self._turns.release()
+
+    def _end(self, job: "_Job", timer: asyncio.TimerHandle, result: "asyncio.Future[T]") -> None:
+        """When the thread is free, which may be after its request has ended."""
+        timer.cancel()
+        if job in self._long:
+            self._long.remove(job)
+            self._make_way()
+        else:
+            self._overdue.pop(job, None)
+            self._turns.release()
         if isinstance(error := result.exception(), Abandoned):
             drop_frames(error)
+
+
+class _Job:
+    def __init__(self, lane: Lane) -> None:
+        self.abandoned = threading.Event()
+        self.is_long = False
+        self._lane = lane
+        self._slice_ends = 0.0
+        self._worked: float | None = None  # its thread's CPU time, at its last pause
+
+    def pace(self) -> None:
+        """It sleeps and does not wait, since it may hold a lock that the others need."""
+        if self.is_long and monotonic() > self._slice_ends:
+            before, self._worked = self._worked, thread_time()
+            if before is not None and (others := self._lane.long_jobs - 1) > 0:
+                self.abandoned.wait(others * min(self._worked - before, _LONG_SECONDS))
+            self._slice_ends = monotonic() + _SLICE_SECONDS
 
 
 class Workshop:

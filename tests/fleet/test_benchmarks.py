@@ -62,6 +62,18 @@ def test_input_past_each_limit_is_refused_under_a_memory_cap(benchmark):
     assert {row["Status"] for row in inputs.values()} == {200, 400, 413}
 
 
+def test_one_keys_abuse_fails_no_request_of_another(benchmark):
+    together = benchmark("fleet", "--only", "abuse")["abuse"]["inputs"]["All at once"]
+    assert (
+        together["Failed"] == 0 and min(together["Replies"], together["Other key's requests"]) > 20
+    )
+
+
+def test_equal_keys_get_equal_tokens(benchmark):
+    figures = benchmark("fleet", "--only", "fairness")["fairness"]["figures"]
+    assert figures["Tokens of one key above the other's, %"] <= 20
+
+
 def test_a_stream_outlives_a_real_engine(benchmark):
     figures = benchmark("fleet", "--only", "engines")["engines"]["figures"]
     assert (figures["Failovers"], figures["Tokens in the answer"]) == (1, 100)

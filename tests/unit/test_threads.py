@@ -1,0 +1,53 @@
+"""Heavy work cannot fill the threads that others need, and ends when its caller leaves."""
+
+import asyncio
+import threading
+
+import pytest
+
+from gateway.core.checkpoint import checkpoint
+from gateway.resources.threads import Workshop
+from tests.support.waiting import DEADLINE
+
+
+class Endless:
+    """Work that runs until it is abandoned."""
+
+    def __init__(self):
+        self.running = set()
+
+    def __call__(self):
+        self.running.add(threading.get_ident())
+        try:
+            while not threading.Event().wait(0.001):
+                checkpoint()
+        finally:
+            self.running.remove(threading.get_ident())
+
+    async def until_running(self, count):
+        async with asyncio.timeout(DEADLINE):
+            while len(self.running) != count:
+                await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize(("heavy", "running", "other"), [(100, 8, "other"), (7, 7, "greedy")])
+async def test_quick_work_passes_heavy_work_which_ends_with_its_callers(heavy, running, other):
+    workshop, endless = Workshop(), Endless()
+    tasks = [asyncio.create_task(workshop.lane("greedy").run(endless)) for _ in range(heavy)]
+    try:
+        await endless.until_running(running)
+        async with asyncio.timeout(DEADLINE):
+            assert await workshop.lane(other).run(sum, [1, 2]) == 3
+            assert await workshop.lane(None).run(sum, [3, 4]) == 7
+        assert len(endless.running) == running
+    finally:
+        for task in tasks:
+            task.cancel()
+    await endless.until_running(0)
+    again = [asyncio.create_task(workshop.lane("greedy").run(endless)) for _ in range(20)]
+    try:
+        await endless.until_running(8)  # so no turn was lost
+    finally:
+        for task in again:
+            task.cancel()
+    await endless.until_running(0)
