@@ -17,11 +17,12 @@ from benchmarks.fleet.faults import faults
 from benchmarks.fleet.findings import Findings
 from benchmarks.fleet.leaks import leaks
 from benchmarks.fleet.limits import limits
+from benchmarks.fleet.reloads import reloads
 from benchmarks.lab import Lab, open_lab, run
 
 SCENARIOS: dict[str, Callable[[Lab, bool], Coroutine[Any, Any, Findings]]] = {
     scenario.__name__: scenario
-    for scenario in (faults, crashes, leaks, limits, engines, abuse, fairness)
+    for scenario in (faults, crashes, leaks, limits, engines, abuse, fairness, reloads)
 }
 
 
