@@ -9,7 +9,7 @@ from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError
 from gateway.core.garbage import detached
 from gateway.core.request import Json
-from gateway.raw.fitting.rewrites import as_transcript, tools_in_words
+from gateway.raw.fitting.rewrites import as_transcript, as_transcript_and_answer, tools_in_words
 from gateway.raw.fitting.shapes import SHAPES, Shape, history
 from gateway.raw.fitting.tracer import Tracer, abridged
 from gateway.raw.fitting.turns import SYSTEM_ROLES, Rewrite, Turns, paired, say
@@ -70,7 +70,7 @@ class Fitter:
         found = bool(tried)
         traced: list[Turns] = []
         for plan in self._plans():
-            if found and as_transcript in plan:
+            if found and as_transcript_and_answer in plan:
                 break  # a refusal of the texts themselves is the template's to make
             if (candidate := _apply(plan, tracer.turns)) in traced:
                 continue
@@ -87,6 +87,7 @@ class Fitter:
         if self._in_words:
             yield from self._in_words._plans()
         else:
+            yield (tools_in_words, as_transcript_and_answer)
             yield (tools_in_words, as_transcript)
 
     def _plan(self, remedies: Plan) -> Plan:

@@ -38,11 +38,11 @@ def _system_in_words(turn: Json) -> str:
     return f"[System message]\n{turn['content']}"
 
 
-def _joined(turns: Turns, between: str = "\n\n") -> Json:
+def _joined(turns: Turns) -> Json:
     """One turn with the first one's role and fields, and the texts of all."""
     if len(turns) == 1:
         return turns[0]
-    return turns[0] | {"content": between.join([one["content"] for one in turns if one["content"]])}
+    return turns[0] | {"content": "\n\n".join([one["content"] for one in turns if one["content"]])}
 
 
 def _is_answer(turn: Json) -> bool:
@@ -51,29 +51,31 @@ def _is_answer(turn: Json) -> bool:
 
 def tools_in_words(turns: Turns) -> Turns:
     """Calls become assistant text and results one user turn, so that roles still alternate."""
-    groups: list[Turns] = []
+    groups: list[tuple[Json, list[str]]] = []
     after_result = False
     for turn in turns:
         is_result = turn["role"] == "tool"
         if is_result:
             turn = _result_in_words(turn)
         if after_result and turn["role"] == "user" and "tool_calls" not in turn:
-            groups[-1].append(turn)
-        elif "tool_calls" in turn:
-            turn = dict(turn)
-            calls = [say("", call_in_words(call["function"])) for call in turn.pop("tool_calls")]
-            groups.append([turn, *calls])
+            groups[-1][1].append(turn["content"])
         else:
-            groups.append([turn])
+            turn = dict(turn)
+            calls = [call_in_words(call["function"]) for call in turn.pop("tool_calls", ())]
+            groups.append((turn, [*filter(None, [turn["content"]]), *calls]))
         after_result = is_result
-    return [_joined(group, "\n") for group in groups]
+    return [turn | {"content": "\n".join(texts)} for turn, texts in groups]
 
 
 def as_transcript(turns: Turns) -> Turns:
-    """All but a final answer in one user turn, which any template takes."""
-    last = turns[-1:] if len(turns) > 1 and _is_answer(turns[-1]) else []
-    lines = [f"{turn['role']}: {turn['content']}" for turn in turns[: len(turns) - len(last)]]
-    return [say("user", "\n\n".join(lines)), *last]
+    """One user turn, which any template takes."""
+    return [say("user", "\n\n".join([f"{turn['role']}: {turn['content']}" for turn in turns]))]
+
+
+def as_transcript_and_answer(turns: Turns) -> Turns:
+    if len(turns) > 1 and _is_answer(turns[-1]):  # which may be there to be continued
+        return [*as_transcript(turns[:-1]), turns[-1]]
+    return as_transcript(turns)
 
 
 def cut_arguments_in_an_object(turns: Turns) -> Turns:
@@ -246,6 +248,10 @@ def some_user(turns: Turns) -> Turns:
 
 def end_with_user(turns: Turns) -> Turns:
     return [*turns, _GO_ON] if _is_answer(turns[-1]) else turns
+
+
+def user_after_last_system(turns: Turns) -> Turns:
+    return [*turns, _GO_ON] if turns[-1]["role"] in SYSTEM_ROLES else turns
 
 
 def _bridged(turns: Turns, bridges: dict[tuple[str, str], Json]) -> Turns:

@@ -63,7 +63,13 @@ class SchemaFitter:
         ]
         if inlined != adapted and (still_lost := self._lost(inlined)) is not None:
             adapted, lost = inlined, still_lost
-        return [*map(_described, adapted, lost)]
+        return [*map(_described if self._shows_descriptions else _described_whole, adapted, lost)]
+
+    @cached_property
+    def _shows_descriptions(self) -> bool:
+        """Those of parameters."""
+        parameters = {"properties": {"a": {"type": "string", "description": "b"}}}
+        return self._lost([_completed({"name": "f", "parameters": parameters})]) == [{}]
 
     @cached_property
     def _is_faithful(self) -> bool:
@@ -160,11 +166,9 @@ def _is_unseen(traced: Json, shown: set[str]) -> bool:
 
 def _described(tool: Json, lost: Json) -> Json:
     """What is lost goes into its parameter's description if that is shown, or else the tool's."""
-    if not lost:
-        return tool
     parts = lost.get("properties")
     if not isinstance(parts, dict):
-        return _with_note(tool, {"parameters": lost})
+        return _described_whole(tool, lost)
     properties, rest = dict(tool["parameters"]["properties"]), {}
     for name, part in parts.items():
         if part is properties[name] or "description" in part:
@@ -174,7 +178,11 @@ def _described(tool: Json, lost: Json) -> Json:
     tool = tool | {"parameters": tool["parameters"] | {"properties": properties}}
     others = {name: one for name, one in lost.items() if name != "properties"}
     others |= {"properties": rest} if rest else {}
-    return _with_note(tool, {"parameters": others}) if others else tool
+    return _described_whole(tool, others)
+
+
+def _described_whole(tool: Json, lost: Json) -> Json:
+    return _with_note(tool, {"parameters": lost}) if lost else tool
 
 
 def _with_note(described: Json, note: Json) -> Json:

@@ -45,6 +45,7 @@ SHAPES = (
     _shape("c r", rewrites.some_user),
     _shape("d u, d u a u", rewrites.developer_as_system),
     _shape("s s u, s d u, d s u, d d d u", rewrites.join_leading_systems),
+    _shape("u a u s", rewrites.user_after_last_system),
     _shape("u s, s u d, u s a u, s u a s u, s u a d u", rewrites.later_system_as_user),
     _shape(
         "s u c r s, u c r d c r",
