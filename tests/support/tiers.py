@@ -30,6 +30,7 @@ NEEDS_MORE = [
     "real/test_ollama.py",
     "real/test_playground.py",
     "real/test_tgi_clients.py",
+    "unit/test_histories.py::test_real_templates",
     "unit/test_parsing_fixtures.py",
     "unit/test_shape.py::test_each_python_parses_a_regex_alike",
     "unit/test_templates.py::test_a_real_model_from_the_hub",
