@@ -12,6 +12,7 @@ from gateway.core.errors import STATUS, GatewayError, SetupError
 from gateway.core.events import Steps
 from gateway.core.request import BackendCall, Json
 from gateway.core.version import __version__
+from gateway.resources.errands import Errand
 from gateway.telemetry.report import Report
 from gateway.upstream.replica import Replica
 from gateway.upstream.sending import CallStage, Dispatch
@@ -31,6 +32,7 @@ except ImportError as error:
 except ValueError as error:  # some OTEL_* variables are read on import
     raise SetupError(f"tracing: {error}") from None
 
+_FLUSH_SECONDS = 2
 _NAME = "generate-gateway"
 _OUR_FAULTS = {code for code, status in STATUS.items() if status >= 500}
 
@@ -77,8 +79,8 @@ class Tracer:
         return traced
 
     def flush(self) -> None:
-        """Sends the spans that are still waiting."""
-        self._provider.force_flush()
+        """Sends the spans that are still waiting, unless the collector takes too long."""
+        Errand(self._provider.force_flush).block(_FLUSH_SECONDS)
 
 
 class RequestSpan:

@@ -96,6 +96,9 @@ async def crashes(lab: Lab, quick: bool) -> Findings:
     with Client(gateway.port) as client:
         others = _Bystanders(client)
         callers = [asyncio.create_task(others.call()) for _ in range(_CALLERS)]
+        while others.outcomes.total() < 2 * _CALLERS and not any(one.done() for one in callers):
+            await asyncio.sleep(0.1)
+        others.slowest = 0  # the first requests load what is loaded late
         for name, (case, at_once) in list(attacks.items())[: 1 if quick else None]:
             await asyncio.sleep(1)
             replies = await _attack(client, case, at_once)

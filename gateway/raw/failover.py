@@ -16,6 +16,7 @@ from gateway.core.trace import AttemptRecord
 from gateway.raw.continuation import Transcript, call_for_rest, next_round
 from gateway.raw.output.stops import passed_over
 from gateway.raw.prepared import Prepared
+from gateway.resources.threads import in_thread
 from gateway.upstream.conduct import Conduct
 from gateway.upstream.retries import Retries
 from gateway.upstream.sending import Dispatch
@@ -27,6 +28,8 @@ async def generate(
     """The steps of one whole answer, from however many backend calls it takes."""
     backends, caller, deadline = prepared.profile.backends, prepared.caller, attempt.deadline
     affinity, conduct = prepared.affinity(attempt.index), _conduct(prepared)
+    if caller.large_body and backends.pool.knows_requests:
+        await in_thread(conduct.fingerprint)
     retries = Retries(backends, affinity, deadline, prepared.broke_off, conduct)
     answer = _Answer(prepared, call, retries)
     current: BackendCall | Cause = call

@@ -13,7 +13,7 @@ _ECHO_BYTES = 12  # for each character or id of a prompt, which some replies rep
 _TEXT_BYTES = 4096  # for each token of a stream
 _MOST_TEXT_BYTES = 128 * 1024 * 1024
 _UNKNOWN_LIMIT = 128 * 1024  # tokens
-_SPARE_TOKENS = 16 * 1024
+_SPARE_TOKENS = 128 * 1024
 _FLOOD_PAUSE = 0.005
 
 
@@ -41,9 +41,10 @@ class StreamLimits:
         self._tokens_left = tokens + _SPARE_TOKENS
         self._text_left = min(_MOST_TEXT_BYTES, _LEAST_BYTES + _TEXT_BYTES * tokens)
 
-    def count(self, tokens: list[Token]) -> None:
+    def count(self, tokens: list[Token], records: int) -> None:
+        """A decoder may hold back what a record brought, so each counts as a token too."""
+        self._tokens_left -= len(tokens) or records
         for token in tokens:
-            self._tokens_left -= 1
             self._text_left -= len(token.text)
         if self._tokens_left < 0 or self._text_left < 0:
             raise too_large()

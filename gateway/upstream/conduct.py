@@ -61,7 +61,6 @@ class Conduct(Struct, eq=False):
     failed_on: dict[Replica, Breaker | None] | None = None
     _fingerprint: bytes = b""
 
-    @property
     def fingerprint(self) -> bytes:
         """The same for its exact repeats by the same key."""
         if not self._fingerprint:

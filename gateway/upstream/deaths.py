@@ -65,7 +65,8 @@ class Deaths:
     """Of one pool's replicas."""
 
     def __init__(self) -> None:
-        self.records: WeakValueDictionary[bytes, Record] = WeakValueDictionary()
+        self._records: WeakValueDictionary[bytes, Record] = WeakValueDictionary()
+        self._wary_until = 0.0
         self._mishaps: dict[Replica, deque[_Mishap]] = {}
         self._cases: dict[Replica, _Case] = {}
         self._trials: dict[Replica, Visit] = {}
@@ -74,12 +75,17 @@ class Deaths:
         self._probes: set[asyncio.Task[None]] = set()
         self._alive_at: dict[Replica, float] = {}
 
+    @property
+    def is_wary(self) -> bool:
+        """Whether a call has failed lately, so that a request may be the repeat of a suspect."""
+        return monotonic() < self._wary_until
+
     def recall(self, conduct: Conduct) -> Record:
         """Joins a request with its repeats."""
         if conduct.record.deaths:  # perhaps in another pool
-            self.records[conduct.fingerprint] = conduct.record
+            self._records[conduct.fingerprint()] = conduct.record
         else:
-            conduct.record = self.records.setdefault(conduct.fingerprint, conduct.record)
+            conduct.record = self._records.setdefault(conduct.fingerprint(), conduct.record)
         return conduct.record
 
     def forget(self, replica: Replica) -> None:
@@ -90,6 +96,7 @@ class Deaths:
 
     def note_failure(self, visit: Visit, conduct: Conduct) -> None:
         mishap, replica = _Mishap(visit, self.recall(conduct), conduct.key), visit.replica
+        self._wary_until = monotonic() + 2 * MEMORY_SECONDS
         if replica.died_at is not None:
             self._note_presence(mishap, replica.died_at)
         elif not replica.endpoint.closed:

@@ -50,6 +50,11 @@ class Pool:
         return len(self.replicas) > 2
 
     @property
+    def knows_requests(self) -> bool:
+        """Whether it tells a request's repeats from others, which costs a hash of the body."""
+        return self.is_large or self.deaths.is_wary
+
+    @property
     def has_healthy(self) -> bool:
         return any(replica.problem is None for replica in self.replicas)
 

@@ -256,7 +256,7 @@ class Replica:
                     step, error = _decode(decoder, records)
                     finished = step.end is not None or step.paused
                     progress = bool(step.tokens)  # comments and pings are none
-                    limits.count(step.tokens)
+                    limits.count(step.tokens, len(records))
                     yield step
                     if error is not None:
                         raise error

@@ -52,7 +52,7 @@ class Backends:
             """A tokenizer can crash too. Only here is it known what it is asked."""
             if conduct.body is None:
                 conduct.body = {path: body}
-                if deaths.records:
+                if deaths.is_wary:
                     deaths.recall(conduct).refuse_if_barred()
 
         while True:
@@ -109,8 +109,7 @@ class Retries:
 
     @property
     def needs_placing(self) -> bool:
-        pool = self._backends.pool
-        return bool(pool.is_large or pool.deaths.records or self._conduct.record.deaths)
+        return self._backends.pool.knows_requests or bool(self._conduct.record.deaths)
 
     async def place(self) -> None:
         """May wait, and may choose another replica. Raises if the request kills replicas."""

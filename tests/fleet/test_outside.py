@@ -120,7 +120,8 @@ class Flooding(Tgi):
 
 
 def event(text):
-    return f"data: {json.dumps({'token': {'id': 9, 'text': text, 'logprob': -1, 'special': False}})}\n\n"
+    token = {"id": 9, "text": text, "logprob": -1, "special": False}
+    return f"data: {json.dumps({'token': token})}\n\n"
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +136,7 @@ def models():
         yield served
 
 
-@pytest.mark.parametrize("piece", [": ping\n\n", "\n", "data: [DONE]\n\n"])
+@pytest.mark.parametrize("piece", [": ping\n\n", "\n", "data: [DONE]\n\n", event("")])
 def test_a_flood_of_nothing_ends_at_the_deadline(models, piece):
     served = models["brief"]
     served.backend.piece = piece
@@ -238,5 +239,6 @@ def test_a_redis_that_refuses_is_reported_truly_and_once(with_redis, fail, mend,
         redis.client.execute_command(*mend.split())
     gateway.wait_for(lambda: "Redis is back" in gateway.stderr[start:], "its return")
     warning, back = gateway.stderr[start:].splitlines()
-    assert said in warning and gateway.metric("gateway_redis_up") == 1
+    assert said in warning and back == "Redis is back"
+    assert gateway.metric("gateway_redis_up") == 1
     assert not redis.client.keys("*probe*")
