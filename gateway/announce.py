@@ -46,7 +46,7 @@ def _described(profile: Profile) -> list[str]:
         f"Template: {template}",
     ]
     if profile.tooling and profile.tooling.known:
-        lines.append(f"Family:   {profile.tooling.call_family.name}")
+        lines.append(f"Family:   {profile.tooling.family.name}")
     if flag := profile.dialect.scoring_flag():  # no warning, since the server may well have it
         lines.append(f"Scoring:  of prompts works only if the backend was started with {flag}")
     return lines

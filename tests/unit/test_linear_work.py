@@ -15,7 +15,7 @@ from gateway.raw.output.splitter import Splitter
 from gateway.raw.parsing import FAMILIES, Parser
 
 LONGEST_TURN = 80_000  # lines, which take a few milliseconds
-SHORT, TIMES = 500, 4
+SHORT, TIMES = 300, 4
 TOOLS = [{"name": "f", "parameters": {"properties": {"data": {"type": "array"}}}}]
 TURN = "<|turn|>"
 OVERLAPPING = ["a" * 100 + f"{number}a" for number in range(64)]
@@ -29,6 +29,13 @@ ANSWERS = {
         {"family": "qwen-xml"},
     ),
     "not a call after all": ('{"arguments":[', '"<",', "1]}", {"family": "llama3"}),
+    "python": ("[f(data=[", "'a',", "1])]", {"family": "llama4"}),
+    "python in a tag": (
+        *("<function=f><parameter=data>[", "'a',", "1]</parameter></function>"),
+        {"family": "qwen-xml"},
+    ),
+    "fenced call": ('```json\n{"name":"f","arguments":{"a":"', '\\"x', '"}}\n```', {}),
+    "calls in code": ("a\n```\n", "<tool_call>", "\n```", {}),
     "thought": ("<think>", "a<\n", "</think>b", {}),
     "unclosed thought": ("<think>", "a<", "", {"constraint": "text"}),
     "blanks": ("<think></think>", " \n", "a", {}),

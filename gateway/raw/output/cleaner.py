@@ -15,8 +15,8 @@ from gateway.raw.output.stops import Stops
 from gateway.raw.parsing import Piece
 
 # Work is counted in characters that had to be scanned.
-_WORK_PER_TURN = 2048
-_WORK_PER_TOKEN = 16
+_WORK_PER_TURN = 768
+_WORK_PER_TOKEN = 6
 _PLAIN_PER_TURN = 4096  # tokens that need no scanning
 _PIECE = 256
 _NO_TOKENS: Iterator[Token] = iter(())

@@ -241,10 +241,10 @@ class CallReader:
             raise Unreadable
         yield from expect(source, "(")
         start = source.offset
-        yield from source.blank()
-        yield from source.run(PYTHON_KEY, lambda _: None)
-        if not (yield from source.next("=" if source.offset > start else "", ")")):
-            raise Unreadable
+        if not (yield from source.next(")")):  # else it may be a Markdown link, or the like
+            yield from source.blank()
+            yield from source.run(PYTHON_KEY, lambda _: None)
+            yield from expect(source, "=")
         source.seek(start)
         self.begin(name)
         yield from self._checked(lambda sink: Literals(source, sink).arguments(self._shape(name)))

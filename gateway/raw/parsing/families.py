@@ -11,7 +11,6 @@ from gateway.raw.parsing.syntax import (
     Syntax,
     Tags,
 )
-from gateway.raw.parsing.syntax import Pairs as Pairs
 
 _TOOL_CALL = (("<tool_call>", "</tool_call>"),)
 _FUNCTION = Syntax("<function=", f"{NAME}>", "</function>")

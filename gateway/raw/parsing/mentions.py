@@ -6,7 +6,8 @@ from gateway.raw.parsing.calls import FENCE
 from gateway.raw.parsing.source import Reading, Source
 from gateway.raw.parsing.syntax import CONTROL, Family
 
-PROSE_AFTER = " `'\",.)"  # after a marker, these show that a sentence only mentions it
+_JSON_AFTER = (' {"', " [{")
+_PROSE_AFTER = " `'\",.)"  # after a marker, these show that a sentence only mentions it
 _PROSE_BEFORE = tuple(" '\"(")
 _BACKTICKS = re.compile("`+")
 _ONLY_A_FENCE = re.compile(r"\s*```\w*\s*")
@@ -96,7 +97,10 @@ class Mentions:
     def prose_follows(self, marker: str) -> Reading[bool]:
         if not marker.endswith((">", "]")):  # a tag that is still open goes on with a space
             return False
-        return bool((yield from self._source.peek(*[marker + one for one in PROSE_AFTER])))
+        after = yield from self._source.peek(
+            *[marker + one for one in (*_JSON_AFTER, *_PROSE_AFTER)]
+        )
+        return bool(after) and not after.endswith(_JSON_AFTER)
 
     def _wraps(self, marker: str) -> Reading[bool]:
         """A tag as ordinary as <response> counts only around all the text after a thought."""

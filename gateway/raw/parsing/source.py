@@ -39,6 +39,14 @@ def spellings(*texts: str) -> MarkerSet:
     return MarkerSet(texts)
 
 
+@lru_cache(maxsize=1024)
+def _by_initial(options: tuple[str, ...]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for option in filter(None, options):
+        groups.setdefault(option[0], []).append(option)
+    return groups
+
+
 class Source:
     """The reader sees a window of the text. Past its end, it yields as if no more had come.
 
@@ -132,7 +140,10 @@ class Source:
 
     def peek(self, *options: str) -> Reading[str]:
         """The first of the options that comes next, or ""."""
-        for option in filter(None, options):
+        while self._at == len(self._text) and any(options) and not self.ended:
+            yield
+        first = self._text[self._at : self._at + 1]
+        for option in _by_initial(options).get(first, ()):
             while (ahead := self._text[self._at : self._at + len(option)]) != option:
                 if self.ended or not option.startswith(ahead):
                     break
