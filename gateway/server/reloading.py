@@ -25,7 +25,7 @@ from gateway.server.tls import NotYetValid, read_identity
 log = logging.getLogger("gateway")
 T = TypeVar("T")
 
-_LOOK_SECONDS = 0.2
+_LOOK_SECONDS, _CLOSE_LOOK_SECONDS = 0.2, 0.05
 _STILL_SECONDS = 1.0
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 10.0
 _REMEMBERED = 64  # earlier texts of the settings file, which are whole if they come back
@@ -84,17 +84,17 @@ class Reloader:
     async def _until_due(self) -> bool:
         """True for a change or a signal, and false for another try at the same files."""
         seen, since = self._stamps, time.monotonic()
-        asked = False
+        asked, pause = False, _LOOK_SECONDS
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), _LOOK_SECONDS)
+                await asyncio.wait_for(self._asked.wait(), pause)
             asked |= self._asked.is_set()
             self._asked.clear()
             stamps = await self._in_thread(_stamps_of, list(seen))
             changed = {path for path in stamps if stamps[path] != self._stamps[path]}
             if stamps != seen:
                 self._note_moves(seen, stamps)
-                seen, since = stamps, time.monotonic()
+                seen, since, pause = stamps, time.monotonic(), _CLOSE_LOOK_SECONDS
             if not changed and (asked or time.monotonic() >= self._retry_at):
                 return asked
             # A signal says that the file is ready, but one that is written in place may not be.
