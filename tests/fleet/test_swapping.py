@@ -1,6 +1,7 @@
 """Settings are a value that can be swapped. Connections, queues and counters outlive it."""
 
 import asyncio
+import weakref
 from contextlib import asynccontextmanager
 
 import httpx
@@ -12,6 +13,7 @@ from gateway.core.errors import SetupError
 from tests.support.backends.script import Gate
 from tests.support.backends.tgi import Tgi
 from tests.support.served import CHAT, user
+from tests.support.waiting import eventually
 
 
 class Running:
@@ -74,6 +76,20 @@ async def test_a_running_request_outlives_its_model(first, second):
         gate.open()
         assert (await pending).json()["choices"][0]["message"]["content"] == "Hello world"
         assert 'gateway_replicas{model="a"' not in (await app.client.get("/metrics")).text
+
+
+async def test_a_removed_model_is_freed_and_equal_tokenizers_are_loaded_once(first):
+    def models(names):
+        return {name: {"backend": first.url} for name in names}
+
+    async with running(models=models("ab")) as app:
+        assert (await app.chat()).status_code == 200
+        profiles = [model.generator.profile for model in app.gateway.service.catalog.models]
+        assert profiles[0].tokenizing.vocabulary is profiles[1].tokenizing.vocabulary is not None
+        removed = weakref.ref(profiles[0])
+        del profiles
+        await app.apply(models=models("bc"))
+        await asyncio.to_thread(eventually, lambda: removed() is None, "its end")
 
 
 async def test_replicas_come_and_go(first, second):
