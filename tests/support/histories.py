@@ -210,7 +210,7 @@ def measure(model, talks):
 
 
 if __name__ == "__main__":
-    talks = conversations(1, 60)
+    talks = conversations(1, 30)
     tallies = [measure(model, talks) for model in real_templates(sys.argv[1:]).values()]
     for name, number in sorted(sum(tallies, Counter()).items()):
         print(f"{name}: {number}")

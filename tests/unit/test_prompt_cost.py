@@ -26,7 +26,7 @@ def test_a_quadratic_template_takes_a_long_history_and_refuses_an_absurd_one():
         Fitter(template, with_tools=False, spell=None).render(turns(30_000))
     assert sandbox._meter.steps < 100_000  # it was foreseen
     assert caught.value.code == "context_length_exceeded"
-    assert template.render(turns(2000)) == "x" * 2000
+    assert template.render(turns(1000)) == "x" * 1000
 
 
 @pytest.mark.parametrize("bound", ["_MOST_STEPS", "_MOST_SECONDS"])

@@ -231,6 +231,8 @@ def test_sentencepiece_text_gains_no_space_where_it_is_encoded_apart(tmp_path):
     ("source", "variables"),
     [
         ("{% if not thinking is defined %}{% endif %}", {"thinking": False}),
+        ("{{ thinking is undefined }}{{ thinking_effort is none }}", {"thinking_effort": "none"}),
+        ("{{ thinking is undefined }}", {"thinking": False}),
         ("{{ enable_thinking }}", {"enable_thinking": False, "thinking": None}),
         ("{% if messages[0].thinking is defined %}{% endif %}", {"reasoning_effort": None}),
     ],

@@ -61,13 +61,10 @@ class Fitter:
 
     def _fitted(self, chat: TemplateInput) -> Iterator[Turns]:
         """The history in each form that the template takes whole, the least changed first."""
-        turns, tried = chat.messages, []
-        if self._is_plain(chat):
-            yield turns
-            tried.append(turns)
-        turns = paired(turns)
+        if found := self._is_plain(chat):
+            yield chat.messages
+        turns = paired(chat.messages)
         tracer = Tracer(abridged(turns))
-        found = bool(tried)
         traced: list[Turns] = []
         for plan in self._plans():
             if found and as_transcript_and_answer in plan:
@@ -132,7 +129,8 @@ class Fitter:
         def steady(plan: Plan) -> int:
             return sum(self._keeps_prefix(example, plan) for example in examples)
 
-        if (before := taken(learned)) == len(examples) and not set(shape.remedies) & set(learned):
+        # Where an earlier shape's remedy already rewrites this one, another may still do better.
+        if (before := taken(learned)) == len(examples) and set(shape.remedies).isdisjoint(learned):
             return learned
         plans = [learned, *[(remedy, *learned) for remedy in shape.remedies]]
         most = max(counts := [before, *map(taken, plans[1:])])

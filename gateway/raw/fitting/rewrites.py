@@ -107,6 +107,11 @@ def answer_every_call(turns: Turns) -> Turns:
     ]
 
 
+def answer_last_calls(turns: Turns) -> Turns:
+    turn, results = exchanges(turns)[-1]
+    return [*turns, *map(no_result, turn.get("tool_calls", ())[len(results) :])]
+
+
 def text_before_calls(turns: Turns) -> Turns:
     fitted = []
     for turn in turns:

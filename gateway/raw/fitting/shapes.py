@@ -61,7 +61,8 @@ SHAPES = (
     _shape("u c+ r, u c r c+ r", rewrites.text_before_calls),
     _shape("u c+~ r", rewrites.thought_into_text),
     _shape("u c+ r a u, u c+~ r a u", rewrites.earlier_text_before_calls),
-    _shape("u c u, u c a u, u c2 r u, u c, u c c r", rewrites.answer_every_call),
+    _shape("u c u, u c a u, u c2 r u, u c c r", rewrites.answer_every_call),
+    _shape("u c, u c2 r", rewrites.answer_last_calls),
     _shape("u r, u a r u, u a r a u, r u, u c r r", rewrites.orphans_in_words),
     _shape("u c! r", rewrites.cut_arguments_in_an_object),
 )

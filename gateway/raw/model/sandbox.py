@@ -24,7 +24,7 @@ from gateway.core.errors import GatewayError
 
 MOST_CHARACTERS = 2**25
 _MOST_STEPS = 8_000_000  # turns of a template's loops
-_MOST_SECONDS = 8  # of CPU, for work that is no loop, such as adding to one ever longer string
+_MOST_SECONDS = 15  # of CPU, for work that is no loop, such as adding to one ever longer string
 _STEPS_BETWEEN_CHECKS = 64
 _SAMPLE_TURNS = 128
 _TOO_MUCH_WORK = "the model's chat template needs too much work for it"

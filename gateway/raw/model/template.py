@@ -15,7 +15,7 @@ from gateway.raw.model.sandbox import TooCostly, compile_template, run_template
 _OPEN_END = "\ufdd1open\ufdd1"
 # Many templates have a local variable called `thinking`. Those that take it from the caller test
 # whether it is defined.
-_TAKES_THINKING = re.compile(r"(?<![\w.])thinking is (not )?defined")
+_TAKES_THINKING = re.compile(r"(?<![\w.])thinking is (not |un)?defined")
 # Mistral's find the user's last turn by comparing, and write the tools again before any equal one.
 _COMPARES_TURNS = re.compile(r"==\s*\w+\[-1\]")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
