@@ -25,6 +25,7 @@ _UNTRACED = frozenset(
 _FIRST_NUMBER = 730_000_000
 _NUMBER = re.compile(r"73\d{7}")
 _GROWTH, _LEAST_GROWTH = 4, 4096  # characters that references may add: a factor, and at least
+_DEEPEST = 64
 
 _QUESTION = TemplateInput([say("user", "?")])
 _LEAF = {"type": "string", "description": "a", "enum": ["b"], "default": "b", "pattern": "c"}
@@ -193,28 +194,32 @@ def _with_note(described: Json, note: Json) -> Json:
 def _inlined(tool: Json) -> Json:
     """Each `$ref` is replaced by what it points to, unless that is endless or far larger."""
     root = tool["parameters"]
-    room = _LEAST_GROWTH + _GROWTH * len(json_text(root))
+    used = {name: one for name, one in root.items() if name not in _DEFINITIONS}
+    try:
+        return tool | {"parameters": _Resolver(root).resolved(used, 0)}
+    except OverflowError:
+        return tool
 
-    def resolved(node: Any, depth: int) -> Any:
-        nonlocal room
+
+class _Resolver:
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._room = _LEAST_GROWTH + _GROWTH * len(json_text(root))
+
+    def resolved(self, node: Any, depth: int) -> Any:
         if isinstance(node, list):
-            return [resolved(one, depth + 1) for one in node]
+            return [self.resolved(one, depth + 1) for one in node]
         if not isinstance(node, dict):
             return node
         checkpoint()
-        if room < 0 or depth > 64:
+        if self._room < 0 or depth > _DEEPEST:
             raise OverflowError
-        if isinstance(ref := node.get("$ref"), str) and isinstance(to := follow(root, ref), dict):
-            room -= len(json_text(to))
+        ref = node.get("$ref")
+        if isinstance(ref, str) and isinstance(target := follow(self._root, ref), dict):
+            self._room -= len(json_text(target))
             beside = {name: one for name, one in node.items() if name != "$ref"}
-            return resolved(to | beside, depth + 1)
-        return {name: resolved(one, depth + 1) for name, one in node.items()}
-
-    try:
-        used = {name: one for name, one in root.items() if name not in _DEFINITIONS}
-        return tool | {"parameters": resolved(used, 0)}
-    except OverflowError:
-        return tool
+            return self.resolved(target | beside, depth + 1)
+        return {name: self.resolved(one, depth + 1) for name, one in node.items()}
 
 
 def _unchanged(tool: Json) -> Json:
