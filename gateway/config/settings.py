@@ -161,9 +161,9 @@ class ModelEntry(ModelOptions):
 class Key(Section):
     name: Text
     """The caller's name in logs. Its cache entries and its limits belong to this name."""
-    key: Annotated[list[Secret], AnyNumber] = Field(default=[], repr=False)
+    key: AnyNumber[Secret] = Field(default=[], repr=False)
     """The key itself, or a list of them while it is rotated."""
-    key_sha256: Annotated[list[Sha256], AnyNumber] = Field(default=[], repr=False)
+    key_sha256: AnyNumber[Sha256] = Field(default=[], repr=False)
     """In place of `key`, its SHA-256 in hex, or a list of them."""
     key_file: Text | None = None
     """In place of `key`, a file with one on each line. A change to it reloads the settings."""

@@ -1,13 +1,15 @@
 """The kinds of value that settings have, read as people type them."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit, urlunsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from gateway.raw.parsing import FAMILIES
 from gateway.upstream.dialects import DIALECTS
+
+T = TypeVar("T")
 
 # People paste the URL that they last called, not the server's root.
 _PASTED_ROUTE = re.compile(
@@ -87,6 +89,10 @@ def _any_number(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
 
+def _as_written(values: list[str]) -> list[str] | str | None:
+    return values if len(values) > 1 else next(iter(values), None)
+
+
 def _without_percent(weight: Any) -> Any:
     return weight.removesuffix("%") if isinstance(weight, str) else weight
 
@@ -130,7 +136,7 @@ LocalModel = Annotated[Text | None, BeforeValidator(_model_or_switch)]
 DialectName = Annotated[str, AfterValidator(_known_dialect)]
 FamilyName = Annotated[str, AfterValidator(_known_family)]
 Listed = BeforeValidator(_as_list)
-AnyNumber = BeforeValidator(_any_number)
+AnyNumber = Annotated[list[T], BeforeValidator(_any_number), PlainSerializer(_as_written)]
 _Weight = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_without_percent)]
 Weights = Annotated[dict[Text, _Weight], AfterValidator(_some_weight)]
 CachePolicy = Annotated[Literal["all", "deterministic", "off"], BeforeValidator(_false_is_off)]

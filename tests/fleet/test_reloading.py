@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.fleet.editing import ADMIN, as_text, bearer, run_edited
+from tests.fleet.editing import ADMIN, as_text, bearer, move_in, run_edited
+from tests.fleet.replicas import frozen
 from tests.fleet.test_processes import clients_of, workers_of
 from tests.support.backends.script import Gate
 from tests.support.backends.tgi import Tgi
@@ -174,3 +175,20 @@ def test_a_config_map_and_a_secret_need_no_signal(backend, tmp_path):
         with edited.expecting("applied"):
             mount(config_map, "2", settings=as_text(settings(backend, key, models="ac")))
         assert edited.chat("c", "new-secret").status_code == 200
+
+
+def test_a_revocation_waits_neither_for_a_hung_backend_nor_for_a_frozen_worker(edited, backend):
+    with Tgi() as hung, frozen(hung):
+        waiting = settings(backend, team("old", "new"), health_timeout=600)
+        waiting["models"].append({"name": "c", "backends": [hung.url]})
+        move_in(edited.path, as_text(waiting))
+        edited.gateway.wait_for(lambda: edited.statuses("a", "new-secret") == {200}, "the new key")
+        worker = workers_of(edited.gateway)[0]
+        worker.suspend()
+        try:
+            before = edited.logged("applied")
+            move_in(edited.path, as_text(settings(backend, team("new"))))
+            edited.gateway.wait_for(lambda: edited.logged("applied") >= before + 2, "both reloads")
+        finally:
+            worker.resume()
+        edited.gateway.wait_for(lambda: edited.statuses("a", "old-secret") == {401}, "its end")
