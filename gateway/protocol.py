@@ -32,9 +32,9 @@ class Protocol(HttpToolsProtocol):
     _waits_to_read = False
     _running: RequestResponseCycle | None = None  # `cycle` is the last that was read
 
-    def __init__(self, crowd: Crowd | None = None, **uvicorns: Any) -> None:
+    def __init__(self, crowd: Crowd, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
-        self._crowd = crowd or Crowd(2)
+        self._crowd = crowd
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -109,11 +109,17 @@ class Protocol(HttpToolsProtocol):
         self._tell_crowd()
 
     def _tell_crowd(self) -> None:
-        size = self._head_bytes + len(self._unparsed) + _PIPELINED_BYTES * len(self.pipeline)
-        if self._running is None or self.pipeline:  # a running request answers for its own
-            size += self._last_head_bytes + _HEADER_BYTES * len(self.headers or ())
-            size += self.transport.get_write_buffer_size()
-        self._crowd.holds(self, size)
+        running = self._running
+        if running is not None and running.more_body:
+            return self._crowd.holds(
+                self, self._head_bytes, 0
+            )  # a request answers for its own head and body
+        received = self._head_bytes + len(self._unparsed) + _PIPELINED_BYTES * len(self.pipeline)
+        unsent = 0
+        if running is None or self.pipeline:
+            received += self._last_head_bytes + _HEADER_BYTES * len(self.headers or ())
+            unsent = self.transport.get_write_buffer_size()
+        return self._crowd.holds(self, received, unsent)
 
     def _parse(self, data: bytes) -> None:
         self._head_bytes += len(data)
@@ -153,8 +159,7 @@ class Protocol(HttpToolsProtocol):
         # Its last slice may have held some of the body too.
         self._last_head_bytes = max(0, self._head_bytes - _SLICE_BYTES)
         self._head_bytes = self._body_bytes = 0
-        # The extra second lets the handler's timeout on the body come first, with a proper 408.
-        self.arriving_since = monotonic() + 1
+        self.arriving_since = monotonic()
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -177,8 +182,8 @@ class Protocol(HttpToolsProtocol):
         if self._running is not None:
             self._running.body.clear()  # of a request that was refused without it
         self._running = None
-        if self.pipeline and self.arriving_since is not None:
-            self.arriving_since = monotonic() + 1  # the next request could not be read until now
+        if self.arriving_since is not None:
+            self.arriving_since = monotonic()  # what is still to come may not have been read so far
         super().on_response_complete()
         if self._running is None:
             self._crowd.idle(self)
@@ -189,8 +194,8 @@ class Protocol(HttpToolsProtocol):
     def close_if_stalled(self, overdue: float) -> None:
         if self.flow.read_paused and _has_hung_up(self.transport):
             return self.transport.abort()
-        if self._running is not None and not self._running.more_body:
-            return None  # stray bytes after a request must not cut its reply
+        if self._running is not None:
+            return None  # its handler times its body, and stray bytes must not cut its reply
         if self.arriving_since is not None and self.arriving_since < overdue:
             self.transport.close()
         return None

@@ -42,6 +42,11 @@ class Tab:
         if may_cut:
             self._cut_if_overdrawn()
 
+    def deposit(self, tokens: int) -> None:
+        """For tokens that cannot be seen yet. What is not taken back stays charged."""
+        if tokens:
+            self._use.add_tokens(tokens)
+
     def _cut_if_overdrawn(self) -> None:
         use = self._use
         if use.overdrawn > max(_LEAST_GRACE, _GRACE_SHARE * use.tokens_per_minute):

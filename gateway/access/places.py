@@ -45,9 +45,11 @@ class Places(FairQueue):
         self.resize(self._count() or sys.maxsize)
         if not self.waiting:
             return
+        wanted = self.waiting
         for tenant in list(self.tenants):
             tenant.stalls = tenant.stalls + 1 if tenant.unread else max(0, tenant.stalls - 1)
-            if tenant.stalls >= _STALLS_ALLOWED:
+            if wanted and tenant.stalls >= _STALLS_ALLOWED:
+                wanted -= 1
                 self.tenants.remove(tenant)
                 tenant.evict()
         self.keep_looking(self._count)

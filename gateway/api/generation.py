@@ -61,6 +61,7 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
     may_fall_back = model.fallback and may_use(key, service.catalog.names_reaching(model.fallback))
     caller = _caller(request, exchange, key, bool(may_fall_back))
     job = Job(request, caller, model, service.settings, report, exchange.holding, exchange.tab)
+    job.keeps_answer = not request.stream or wire.keeps_items or exchange.trace is not None
     try:
         deltas = service.state.pipeline(job)
         try:

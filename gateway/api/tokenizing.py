@@ -17,10 +17,13 @@ from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.raw.model.profile import Profile
 from gateway.raw.prompt import Encoder
+from gateway.resources.memory import mebibytes
 from gateway.resources.threads import in_thread
 
 # Harnesses tokenize documents longer than the context, but the reply must stay a sane size.
 MAX_CHARACTERS = 2**21
+MAX_TOKENS = 2**19
+_MOST_SPELLED = 4 * MAX_CHARACTERS  # bytes
 
 _ID_BYTES = 40  # in a list
 _TGI_TOKEN_BYTES = 64  # as JSON
@@ -125,10 +128,19 @@ def _tgi_tokens(ids: list[int], text: str, profile: Profile) -> Iterator[bytes]:
 
 
 async def detokenize(service: Service, exchange: Exchange, key: Key | None) -> None:
-    body, _, encoder = await _read(DetokenizeBody, service, exchange, key)
+    body, profile, encoder = await _read(DetokenizeBody, service, exchange, key)
+    if len(body.tokens) > MAX_TOKENS or await in_thread(_spells_too_much, body.tokens, profile):
+        message = f"tokens: at most {MAX_TOKENS} at a time, and {mebibytes(_MOST_SPELLED)} of text."
+        raise invalid("tokens", message)
     _count(body.tokens, exchange)
     reply = {"prompt": await encoder.decode(body.tokens, "tokens")}
     await exchange.respond(200, large_json.dumps(reply))
+
+
+def _spells_too_much(ids: list[int], profile: Profile) -> bool:
+    vocabulary = profile.tokenizing.vocabulary
+    pieces = map(vocabulary.bytes_of, ids) if vocabulary else ()
+    return sum(len(piece or b"") for piece in pieces) > _MOST_SPELLED
 
 
 async def tokenizer_info(service: Service, exchange: Exchange, key: Key | None) -> None:

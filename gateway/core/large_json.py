@@ -1,7 +1,7 @@
 """JSON of many megabytes, without a long stall or a large reservation of memory.
 
-One call of a JSON library holds Python's lock to its end. orjson also reserves ten or more times
-the memory that it needs, and crashes the process if that is refused.
+One call of a JSON library holds Python's lock to its end. To write, orjson also reserves ten or
+more times the memory that it needs, and crashes the process if that is refused.
 """
 
 import re
@@ -13,7 +13,8 @@ import orjson
 from gateway.core.checkpoint import checkpoint
 
 LARGE_BYTES = 512 * 1024
-_DEEPEST_SPLIT = 4  # each level scans all that is below it again
+_DEEPEST_SPLIT = 8  # each level scans all that is below it again
+_MARK = re.compile(rb"\S")
 _NOT_FLAT = re.compile(rb'["\[{]')
 
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -34,7 +35,7 @@ def _in_pieces(data: memoryview, depth: int) -> Any:
     checkpoint()
     if len(data) <= LARGE_BYTES:
         return orjson.loads(data)
-    kind = bytes(data[:64]).lstrip()[:1]
+    kind = first[0] if (first := _MARK.search(data)) else b""
     if kind == b'"':
         return msgspec.json.decode(data)
     if kind == b"[" and depth and not _NOT_FLAT.search(data, 1):

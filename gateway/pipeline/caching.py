@@ -70,7 +70,7 @@ class Cache:
         job = plan.job
         job.report.cache, job.report.meter = "miss", plan.meter
         max_bytes, ttl = job.settings.cache_entry_bytes, job.model.options.cache_ttl
-        flight = self._flights[key] = Flight(job.request.stream, max_bytes, plan.meter)
+        flight = self._flights[key] = Flight(job.request.stream, max_bytes, plan.meter, job.holding)
 
         async def store(choices: list[Delta]) -> None:
             entry = dump_entry(choices)
@@ -79,11 +79,9 @@ class Cache:
 
         def landed(pump: asyncio.Task[None]) -> None:
             self._pumps.discard(pump)
-            job.holding.release()
             if self._flights.get(key) is flight:
                 del self._flights[key]
 
-        job.holding.share()  # the flight goes on if its first reader leaves
         pump = flight.start(self._next(plan), store)
         self._pumps.add(pump)
         pump.add_done_callback(landed)

@@ -27,7 +27,7 @@ class Choices:
             contract = await in_thread(Contract, request.format, request.tools, request.choices)
             plan.job.holding.add(contract.held_bytes)
         await plan.generation.start(contract.grammar if contract else None)
-        plan.job.holding.add(footprint.of_encoded_prompts(plan))
+        plan.job.holding.add(footprint.of_choices(plan))
         if request.prefill != "no":
             footprint.refuse_too_many_scores(plan)
 

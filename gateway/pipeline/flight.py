@@ -9,6 +9,7 @@ from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas, compact, fold
 from gateway.core.garbage import detached
 from gateway.core.usage import UsageMeter
+from gateway.resources.memory import Holding
 
 _FOLD_EVERY = 32  # deltas; folded, an answer takes a fraction of the memory
 _TOKEN_BYTES = 150
@@ -34,7 +35,9 @@ class Flight:
     readers have yet to read. One that falls that far behind is dropped, so as not to hold the rest.
     """
 
-    def __init__(self, streamed: bool, max_bytes: int, meter: UsageMeter) -> None:
+    def __init__(self, streamed: bool, max_bytes: int, meter: UsageMeter, holding: Holding) -> None:
+        """`holding` is its first request's. It lasts while the flight runs or has any reader."""
+        self._holding = holding
         self.streamed = streamed
         self.meter = meter
         self.open = True
@@ -52,12 +55,16 @@ class Flight:
         self, source: Deltas, store: Callable[[list[Delta]], Awaitable[None]]
     ) -> asyncio.Task[None]:
         self._task = self._loop.create_task(self._pump(source, store))
+        holding = self._holding
+        holding.share()
+        self._task.add_done_callback(lambda _: holding.release())
         return self._task
 
     async def read(self) -> Deltas:
         """The whole answer, from its start."""
         reader = Reader()
         self._readers.append(reader)
+        self._holding.share()
         try:
             while True:
                 if reader.dropped:
@@ -77,6 +84,7 @@ class Flight:
                 else:
                     return
         finally:
+            self._holding.release()
             if not reader.dropped:
                 self._readers.remove(reader)
             _wake(self._demand)

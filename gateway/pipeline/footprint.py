@@ -3,15 +3,18 @@
 The figures are for CPython's objects. The abuse benchmark holds them against the real process.
 """
 
+import math
 import sys
 
 from gateway.core.errors import invalid
 from gateway.core.generator import Extent
 from gateway.core.request import Chat, RawPrompt, Request
-from gateway.pipeline.job import Plan
+from gateway.pipeline.job import ChoiceJob, Plan
 from gateway.resources.memory import mebibytes
 
 _CALL = 16 * 1024  # a connection, the cleaner and the frames of the stages
+_CHOICE = 1024  # its deltas and its count, once it has finished
+_WORKER = 5 * 1024  # a task that runs choices, even while it waits for a place
 _TOKEN = 32  # its text and id in the transcript, and in the answer
 _SCORED_TOKEN = 200  # an object of its own
 _TOKEN_ID = 40  # in a list
@@ -25,10 +28,13 @@ def of_prompts(plan: Plan) -> int:
     return sum(map(sys.getsizeof, plan.generation.prompts))
 
 
-def of_encoded_prompts(plan: Plan) -> int:
+def of_choices(plan: Plan) -> int:
+    """Before any is generated."""
     request = plan.job.request
+    workers = min(request.choices, plan.job.model.options.parallel_choices)
     extents = map(plan.generation.extent, range(0, request.choices, request.n))
-    return _TOKEN_ID * sum([extent.ids for extent in extents])
+    ids = sum([extent.ids for extent in extents])
+    return _TOKEN_ID * ids + _CHOICE * request.choices + _WORKER * workers
 
 
 def of_call(extent: Extent) -> int:
@@ -38,6 +44,14 @@ def of_call(extent: Extent) -> int:
 
 def of_token(request: Request) -> int:
     return _TOKEN if request.logprobs is None else _SCORED_TOKEN * (1 + request.logprobs)
+
+
+def most_kept(choice: ChoiceJob) -> float:
+    """How many bytes of a choice stay in memory. A stream may be forgotten as it is sent."""
+    job = choice.plan.job
+    if job.keeps_answer or choice.contract or job.request.logprobs is None:
+        return math.inf  # the text is always kept, in case another call has to continue it
+    return job.settings.cache_entry_bytes / job.request.choices if choice.plan.cache_key else 0
 
 
 def of_prompt_in_reply(request: Request, extent: Extent) -> int:

@@ -57,6 +57,7 @@ class Job(Struct):
     report: Report
     holding: Holding
     tab: Tab | None = None  # for a key with a limit on tokens
+    keeps_answer: bool = True  # False if its handler forgets each delta once it is sent
 
 
 class Plan(Struct):

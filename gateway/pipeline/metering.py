@@ -1,6 +1,11 @@
 """The stages that count a request, as it grows, against the memory and its key's tokens."""
 
+from contextlib import aclosing
+
+from gateway.access.limits import Tab
+from gateway.core.errors import GatewayError
 from gateway.core.events import Deltas
+from gateway.core.generator import Extent
 from gateway.pipeline import footprint
 from gateway.pipeline.job import ChoiceJob, Plan, Stage
 
@@ -22,31 +27,48 @@ class MeterAttempt:
     def __init__(self, next_stage: Stage[ChoiceJob]) -> None:
         self._next = next_stage
 
-    async def __call__(self, choice: ChoiceJob) -> Deltas:
-        plan, index = choice.plan, choice.attempt.index
-        job, request = plan.job, plan.job.request
-        holding, tab, extent = job.holding, job.tab, plan.generation.extent(index)
+    def __call__(self, choice: ChoiceJob) -> Deltas:
+        extent, tab = choice.plan.generation.extent(choice.attempt.index), choice.plan.job.tab
+        deltas = self._weighed(choice, extent)
+        return deltas if tab is None else _charged(deltas, choice, extent, tab)
+
+    async def _weighed(self, choice: ChoiceJob, extent: Extent) -> Deltas:
+        plan = choice.plan
+        request, holding = plan.job.request, plan.job.holding
         call_bytes = footprint.of_call(extent)
         holding.add(call_bytes + footprint.of_prompt_in_reply(request, extent))
-        if tab is not None:
-            is_first = not (index % request.n or choice.attempt.number)  # a prompt counts once
-            tab.start_call(extent.prompt_tokens if is_first else 0)
-        usage = plan.meter.running(index)
-        token_bytes = footprint.of_token(request)
-        # Of a stream, no more is kept than the cache would take.
-        keeps = job.settings.cache_entry_bytes if request.stream else float("inf")
-        counted = charged = usage.completion_tokens
+        usage, token_bytes = plan.meter.running(choice.attempt.index), footprint.of_token(request)
+        counted, kept = usage.completion_tokens, footprint.most_kept(choice)
         deltas = self._next(choice)
         try:
             async for delta in deltas:
-                count = usage.completion_tokens
-                if (size := (count - counted) * token_bytes) > _GRAIN and keeps > 0:
+                size = (usage.completion_tokens - counted) * token_bytes
+                if kept > 0 and (size > _GRAIN or delta.finish):
+                    size += len(delta.echo)
                     holding.add(size)
-                    counted, keeps = count, keeps - size
-                if tab is not None:
-                    tab.spend(count - charged, may_cut=not delta.finish)
-                    charged = count
+                    counted, kept = usage.completion_tokens, kept - size
                 yield delta
         finally:
             holding.remove(call_bytes)
             await deltas.aclose()
+
+
+async def _charged(deltas: Deltas, choice: ChoiceJob, extent: Extent, tab: Tab) -> Deltas:
+    request, attempt = choice.plan.job.request, choice.attempt
+    is_first = not (attempt.index % request.n or attempt.number)  # a prompt counts once
+    # A call that scores its prompt cannot be streamed, so its tokens are not seen until its end.
+    unseen = 0 if request.prefill == "no" else request.max_tokens or request.default_max_tokens or 0
+    usage = choice.plan.meter.running(attempt.index)
+    charged = usage.completion_tokens
+    async with aclosing(deltas):
+        tab.start_call(extent.prompt_tokens if is_first else 0)
+        tab.deposit(unseen)
+        try:
+            async for delta in deltas:
+                tab.deposit(-unseen)
+                new, charged, unseen = usage.completion_tokens - charged, usage.completion_tokens, 0
+                tab.spend(new, may_cut=not delta.finish)
+                yield delta
+        except GatewayError:
+            tab.deposit(-unseen)
+            raise

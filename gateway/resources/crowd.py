@@ -22,8 +22,7 @@ class Crowd:
     def __init__(self, open_files: int) -> None:
         self._most_idle = min(_MOST_IDLE, open_files // 2)  # requests need files for their backends
         self._idle: OrderedDict[Member, None] = OrderedDict()
-        self._holding: OrderedDict[Member, int] = OrderedDict()
-        self._bytes = 0
+        self._received, self._unsent = _Pile(), _Pile()
         self._readers: deque[Member] = deque()
 
     def wait_to_read(self, member: Member) -> None:
@@ -48,19 +47,31 @@ class Crowd:
     def busy(self, member: Member) -> None:
         self._idle.pop(member, None)
 
-    def holds(self, member: Member, size: int) -> None:
-        if size <= _USUAL_BYTES:
-            self._bytes -= self._holding.pop(member, 0)
-            return
-        self._bytes += size - self._holding.get(member, 0)
-        self._holding[member] = size
-        while self._bytes > _MOST_BYTES:
-            self._evict(next(iter(self._holding)))
+    def holds(self, member: Member, received: int, unsent: int) -> None:
+        """They are bounded apart, so that a flood of input cannot cut off the end of a reply."""
+        for pile, size in ((self._received, received), (self._unsent, unsent)):
+            if size > _USUAL_BYTES or pile.sizes:
+                pile.put(member, size)
+                while pile.total > _MOST_BYTES:
+                    self._evict(next(iter(pile.sizes)))
 
     def forget(self, member: Member) -> None:
         self.busy(member)
-        self.holds(member, 0)
+        self.holds(member, 0, 0)
 
     def _evict(self, member: Member) -> None:
         self.forget(member)
         member.evict()
+
+
+class _Pile:
+    def __init__(self) -> None:
+        self.sizes: OrderedDict[Member, int] = OrderedDict()  # the oldest first
+        self.total = 0
+
+    def put(self, member: Member, size: int) -> None:
+        if size <= _USUAL_BYTES:
+            self.total -= self.sizes.pop(member, 0)
+        else:
+            self.total += size - self.sizes.get(member, 0)
+            self.sizes[member] = size

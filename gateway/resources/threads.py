@@ -100,6 +100,7 @@ class Workshop:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "gateway-work")
+        self._for_probes = ThreadPoolExecutor(1, "gateway-probe")
         self._lanes: dict[str | None, Lane] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -108,7 +109,7 @@ class Workshop:
         if self._loop is not (loop := asyncio.get_running_loop()):  # as under a test client
             self._loop, self._lanes = loop, {}
         if key_name not in self._lanes:
-            self._lanes[key_name] = Lane(self._threads)
+            self._lanes[key_name] = Lane(self._for_probes if key_name is None else self._threads)
         return self._lanes[key_name]
 
 

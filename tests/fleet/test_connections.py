@@ -1,14 +1,18 @@
 """A connection needs no key, so what it can make the gateway hold is bounded on its own."""
 
+import asyncio
 import json
+import signal
 import socket
 from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
 
+from gateway.api.http.exchange import Exchange
+from gateway.config.settings import Settings
 from gateway.resources.crowd import Crowd
-from tests.fleet.keyed import message, wait_for_rest
+from tests.fleet.keyed import caller, keys, message, wait_for_rest
 from tests.fleet.replicas import serve_models, several
 from tests.support.served import CHAT, COMPLETIONS, user
 
@@ -18,7 +22,7 @@ PROBE = b"GET /healthz HTTP/1.1\r\n\r\n"
 
 @pytest.fixture(scope="module")
 def gateway_model():
-    with serve_models({"main": several(1)}, upload_timeout=2) as models:
+    with serve_models({"main": several(1)}) as models:
         yield models["main"]
 
 
@@ -81,12 +85,24 @@ def test_a_pipelining_client_that_leaves_cancels_its_call(served, stream, behind
     assert len(served.calls) == 1
 
 
-def test_half_of_the_next_request_does_not_cut_a_long_reply(served):
+@pytest.fixture
+def hasty():
+    limited = keys(one={"max_in_flight": 1})
+    with serve_models(
+        {"main": several(1)}, upload_timeout=2, queue_timeout=60, keys=limited
+    ) as all:
+        yield all["main"]
+
+
+def test_waiting_for_the_gateway_is_no_stalled_upload(hasty, background):
+    """Neither behind a long reply on the same connection, nor in the key's queue."""
+    served = hasty
     gate = served.hold()
-    chat = message(CHAT, {"messages": [user("Hi")]}, "none")
+    chat = message(CHAT, {"messages": [user("Hi")]}, "one")
     with served.gateway.connect() as connection:
         connection.sendall(chat + chat[:-5])
         gate.wait_until_reached()
+        queued = background(caller(served, "one").chat, user="u" * MIB)
         with served.gateway.connect() as later:
             assert later.recv(1) == b""  # so the upload timeout has passed
         with served.gateway.connect() as later:
@@ -94,6 +110,7 @@ def test_half_of_the_next_request_does_not_cut_a_long_reply(served):
         gate.open()
         connection.sendall(chat[-5:])
         assert [reply[:3] for reply in read_replies(connection, 2)] == [b"200"] * 2
+        assert queued.result().text == "done"
 
 
 def test_a_body_in_tiny_chunks_is_read_whole(served):
@@ -139,3 +156,34 @@ def test_past_the_most_idle_connections_the_oldest_is_closed():
         crowd.idle(member)
         crowd.busy(members[0])
     assert [member.evicted for member in members] == [False, True, False, False, False]
+
+
+def test_a_burst_of_chunked_uploads_is_served(served, background):
+    body = json.dumps({"messages": [user("Hi")], "user": "u" * 400_000}).encode()
+    head = b"POST %s HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n" % CHAT.encode()
+    with ExitStack() as stack:
+        connections = [stack.enter_context(served.gateway.connect()) for _ in range(200)]
+        served.gateway.process.send_signal(signal.SIGSTOP)  # so that it finds them all at once
+        try:
+            for connection in connections:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MIB)
+                background(connection.sendall, b"%s%x\r\n%s\r\n0\r\n\r\n" % (head, len(body), body))
+        finally:
+            served.gateway.process.send_signal(signal.SIGCONT)
+        assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 200"}
+
+
+async def test_no_heartbeat_lands_inside_a_large_event():
+    flowing, sent = asyncio.Event(), []
+
+    async def send(message):
+        await flowing.wait()
+        sent.append(message.get("body", b""))
+
+    scope, event = {"method": "POST", "headers": []}, b"data: %s\n\n" % (b"x" * 300_000)
+    exchange = Exchange(scope, asyncio.Event().wait, send, Settings(heartbeat=0.01), CHAT)
+    exchange.watch(heartbeats=True)
+    asyncio.get_running_loop().call_later(0.1, flowing.set)
+    await exchange.send_event(event)
+    exchange.close()
+    assert event in b"".join(sent)

@@ -2,16 +2,18 @@
 
 import socket
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 
+from gateway.api import tokenizing
 from gateway.core.errors import GatewayError
 from gateway.raw.model.vocabulary import Vocabulary
 from tests.fleet.keyed import caller, head, keys, message, wait_for_rest
 from tests.fleet.replicas import Flood, serve_models
 from tests.support.backends.script import Gate
 from tests.support.backends.tgi import Tgi
-from tests.support.model import tiny_model
+from tests.support.model import TOKEN_IDS, tiny_model
 from tests.support.served import CHAT, COMPLETIONS
 
 MIB = 2**20
@@ -136,8 +138,34 @@ def test_a_flight_that_outlives_its_first_request_gives_its_memory_back(models):
 
 
 def test_a_huge_word_gives_the_same_tokens_and_a_longer_one_is_refused():
-    vocabulary, word = Vocabulary(tiny_model().folder / "tokenizer.json"), "鬱Hello" * 60_000
+    vocabulary, word = Vocabulary(tiny_model().folder / "tokenizer.json"), "鬱Hello" * 100_000
     assert vocabulary.encode(word) == tiny_model().encode(word)
     with pytest.raises(GatewayError, match="without a space"):
         vocabulary.count(word * 10)
     assert vocabulary.count(f"{word} " * 2) == 2 * (len(vocabulary.encode(word)) + 1)
+
+
+def test_a_stream_with_logprobs_is_not_charged_for_what_it_has_sent(models):
+    served = models["main"]
+    served.play(*[" la"] * 120)
+    asked = {"n": 128, "logprobs": True, "top_logprobs": 5, "max_tokens": 120}
+    greedy = caller(served, "greedy")
+    with greedy.open_stream(**asked) as stream:
+        assert [line for line in stream._lines if line][-1] == "data: [DONE]"
+    assert greedy.chat(**asked).failure == (413, "request_too_large")
+
+
+def test_many_short_answers_count_too(models):
+    served = models["main"]
+    served.play(*[" la"] * 12)
+    refused = caller(served, "greedy").complete(["Hi"] * 128, n=16, logprobs=5, max_tokens=12)
+    assert refused.failure == (413, "request_too_large")
+
+
+def test_detokenizing_is_bounded_by_the_text_that_it_would_give(monkeypatch):
+    profile = SimpleNamespace(tokenizing=SimpleNamespace(vocabulary=None))
+    profile.tokenizing.vocabulary = Vocabulary(tiny_model().folder / "tokenizer.json")
+    monkeypatch.setattr(tokenizing, "_MOST_SPELLED", 100)
+    long, short = ([TOKEN_IDS[piece]] * 20 for piece in (b"assistant", b"a"))
+    assert tokenizing._spells_too_much(long, profile)
+    assert not tokenizing._spells_too_much(short, profile)

@@ -4,16 +4,17 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.fleet.keyed import caller, head, keys, wait_for_rest
+from tests.fleet.keyed import caller, head, keys, message, wait_for_rest
 from tests.fleet.replicas import serve_models, several
 from tests.support.backends.script import Gate
 from tests.support.backends.tgi import Tgi
 from tests.support.redis import run_redis
-from tests.support.served import CHAT
+from tests.support.served import CHAT, COMPLETIONS
 
 LIMIT = 2000
 NEAR_THE_LIMIT = 1.5 * LIMIT
 NAMES = ["wide", "wide-stream", "many", "prompts", "long", "left", "shared", "scored", "tokens"]
+NAMES += ["deposit"]
 
 
 @pytest.fixture(scope="module")
@@ -126,3 +127,17 @@ def test_a_key_over_its_limit_is_refused_before_its_body_is_sent(served):
     with served.gateway.connect() as connection:
         connection.sendall(head(CHAT, 10**7, "upload", "expect: 100-continue\r\n"))
         assert connection.recv(12) == b"HTTP/1.1 429"
+
+
+def test_a_scoring_call_that_is_abandoned_costs_its_token_limit(served):
+    asked = {"prompt": "Hi", "echo": True, "logprobs": 0, "max_tokens": 2 * LIMIT}
+    scorer = caller(served, "deposit")
+    for _ in range(2):  # one that finishes costs only what it wrote
+        assert served.gateway.http.post(COMPLETIONS, json=asked, headers=scorer.headers).is_success
+    served.forget()
+    served.hold()
+    with served.gateway.connect() as connection:
+        connection.sendall(message(COMPLETIONS, asked, "deposit"))
+        served.wait_for_calls(1)
+    wait_for_rest(served.gateway)
+    assert scorer.chat().failure == (429, "rate_limit_exceeded")

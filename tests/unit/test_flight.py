@@ -11,6 +11,7 @@ from gateway.core.events import Delta, Finish, Token, fold
 from gateway.core.messages import Text
 from gateway.core.usage import UsageMeter
 from gateway.pipeline.flight import Flight
+from gateway.resources.memory import Holding, Memory
 
 
 class Run:
@@ -19,7 +20,7 @@ class Run:
         self.deltas += [Delta(n, finish=Finish("eos", 1, 1)) for n in range(choices)]
         self.made = 0
         self.stored = None
-        self.flight = Flight(True, max_bytes, UsageMeter(choices))
+        self.flight = Flight(True, max_bytes, UsageMeter(choices), Holding(Memory(), max_bytes))
         self.pump = self.flight.start(self._source(error), self._store)
 
     async def _source(self, error):

@@ -28,6 +28,7 @@ LARGE_BODY_BYTES = 64 * 1024  # work on a larger one leaves the event loop
 _WATCH_AFTER = 0.025
 _PIECE_BYTES = 64 * 1024  # of a large reply, which is sent only as fast as it is read
 _REQUEST_BYTES = 16 * 1024  # what any request holds, whatever its body
+_READ_AHEAD_BYTES = 384 * 1024  # the most of a body that the server takes in unasked
 _MOST_IGNORED = 16
 _SAFE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _STREAM_HEADERS = [
@@ -83,6 +84,11 @@ class Exchange:
             self.interruption = reason
             self._task.cancel()
 
+    def bytes_before_reading(self) -> int:
+        """What it holds while it waits, with its body not yet received."""
+        declared = int(self.headers.get(b"content-length", _READ_AHEAD_BYTES))
+        return _REQUEST_BYTES + _header_bytes(self._scope) + min(declared, _READ_AHEAD_BYTES)
+
     async def body(self) -> bytes:
         limit = self._settings.max_body_bytes
         size = int(self.headers.get(b"content-length", 0))
@@ -92,7 +98,7 @@ class Exchange:
         loop = asyncio.get_running_loop()
         timer = loop.call_later(self._settings.upload_timeout, self._upload_stalled)
         parts: list[bytes] = []
-        received = 0
+        received = unparsed = 0
         try:
             while max(size, received) <= limit:
                 message = await self._receive()
@@ -101,7 +107,10 @@ class Exchange:
                 parts.append(message.get("body", b""))
                 received += len(parts[-1])
                 self.holding.add(len(parts[-1]))
+                if not (size or unparsed) and received > _REQUEST_BYTES:  # it comes in chunks
+                    self.holding.add(unparsed := _READ_AHEAD_BYTES)
                 if not message.get("more_body") and received <= limit:
+                    self.holding.remove(unparsed)
                     return b"".join(parts)
         finally:
             timer.cancel()
@@ -175,10 +184,11 @@ class Exchange:
 
     async def _send_large_event(self, data: bytes, last: bool) -> None:
         self.holding.add(len(data))
+        self._mid_event = True
         await self.send_event(b"")
+        await asyncio.sleep(0)  # a heartbeat that was held up with it goes first
         if last:
             self.close()
-        self._mid_event = True
         await self._send_in_pieces(data, last)
         self._mid_event, self._last_sent = False, monotonic()
         self.holding.remove(len(data))

@@ -69,9 +69,11 @@ class Router:
         exchange.tab = await limiter.count_request(key, exchange.reply_headers)
         if key.max_in_flight is None:
             return await route.handler(service, exchange, key)
-        since = monotonic()
+        since, held = monotonic(), exchange.bytes_before_reading()
+        exchange.holding.add(held)
         async with limiter.in_flight(key.name, key.max_in_flight, service.settings):
             exchange.report.queued = monotonic() - since
+            exchange.holding.remove(held)
             return await route.handler(service, exchange, key)
 
     def _open(self, exchange: Exchange) -> None:

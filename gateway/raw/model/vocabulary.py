@@ -20,7 +20,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _WINDOW = 128 * 1024  # characters
-_LONGEST_WORD_BYTES = 4 * 1024 * 1024
+_LONG_WORD_BYTES, _LONGEST_WORD_BYTES = 512 * 1024, 4 * 1024 * 1024
 
 
 def _uncompiled(source: str) -> Tokenizer:
@@ -30,11 +30,12 @@ def _uncompiled(source: str) -> Tokenizer:
 
 
 def _huge_word_bytes(text: str) -> int:
-    """About the longest run without spaces, or of white space alone. 0 if it fills no window."""
+    """The longest run without a space or newline, or of white space alone, in whole windows."""
     longest = run = 0
     for start in range(0, len(text) - _WINDOW, _WINDOW):
         part = text[start : start + _WINDOW]
-        run = run + len(part.encode()) if " " not in part or part.isspace() else 0
+        has_break = (" " in part or "\n" in part) and not part.isspace()
+        run = 0 if has_break else run + len(part.encode())
         longest = max(longest, run)
     return longest
 
@@ -68,7 +69,7 @@ class Vocabulary:
                 text, add_special_tokens=add_special_tokens, encode_special_tokens=plain
             )
 
-        if len(text) <= _WINDOW or not (size := _huge_word_bytes(text)):
+        if len(text) <= _WINDOW or (size := _huge_word_bytes(text)) <= _LONG_WORD_BYTES:
             return encode(self._tokenizer)
         if size > _LONGEST_WORD_BYTES:
             raise invalid(None, "The text runs on for over 4 MiB without a space. Shorten that.")
