@@ -74,6 +74,12 @@ def test_equal_keys_get_equal_tokens(benchmark):
     assert figures["Tokens of one key above the other's, %"] <= 20
 
 
+def test_reloads_lose_nothing(benchmark):
+    figures = benchmark("fleet", "--only", "reloads")["reloads"]["figures"]
+    assert (figures["Reloads applied"], figures["Reloads rejected"]) == (6, 2)
+    assert figures["Requests that failed"] == figures["Answers that the limited key got after"] == 0
+
+
 def test_a_stream_outlives_a_real_engine(benchmark):
     figures = benchmark("fleet", "--only", "engines")["engines"]["figures"]
     assert (figures["Failovers"], figures["Tokens in the answer"]) == (1, 100)
