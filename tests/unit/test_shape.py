@@ -36,6 +36,7 @@ class Parrot:
 
 class Repetition:
     sampling, ignored, adjusted, fingerprint = Sampling(), (), (), "parrot"
+    may_adjust = False
 
     def __init__(self, text):
         self.prompts = [text]
@@ -73,10 +74,12 @@ def test_no_modules_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(imports).prepare()
 
 
-def test_only_the_cache_key_reads_a_requests_payload():
-    sources = (REPOSITORY / "gateway").rglob("*.py")
+def test_below_the_wire_formats_a_requests_payload_is_only_hashed():
+    """For the cache key, and to recognise the repeat of a request that kills replicas."""
+    package = REPOSITORY / "gateway"
+    sources = sorted({*package.rglob("*.py")} - {*package.glob("api/**/*.py")})
     readers = [path.name for path in sources if re.search(r"request\.payload", path.read_text())]
-    assert readers == ["key.py"]
+    assert readers == ["key.py", "failover.py"]
 
 
 def test_uvicorn_is_capped_at_the_release_whose_internals_are_tested():
