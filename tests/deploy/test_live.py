@@ -5,8 +5,8 @@ import json
 import ssl
 
 import pytest
-import trustme
 import yaml
+from tests.fleet.test_backend_tls import PRIVATE, SecureTgi, server_context
 
 from tests.deploy import manual
 from tests.deploy.cluster import CHART, Manifests
@@ -94,25 +94,32 @@ def test_settings_and_keys_change_under_a_running_stream(cluster, image, tgi, to
     assert release.pod() != pod
 
 
-def test_https_from_a_secret_that_is_renewed(cluster, image, tgi, tokenizer, tmp_path):
+@pytest.fixture
+def secure_tgi():
+    """It demands a client certificate."""
+    with SecureTgi(server_context()) as backend:
+        backend.info = {"model_id": "/tokenizer"}
+        yield backend
+
+
+def test_tls_on_both_sides(cluster, image, secure_tgi, tokenizer, tmp_path):
     release = Release(cluster, "tls")
-    kubelet = Kubelet(tmp_path, release.read, {"chat:8080": tgi.url})
-    authority = trustme.CA()
+    kubelet = Kubelet(tmp_path, release.read, {"chat:8080": secure_tgi.url})
 
     def issue(secret):
-        issued = authority.issue_cert("127.0.0.1")
+        issued = PRIVATE.issue_cert("127.0.0.1")
         pems = {"tls.crt": issued.cert_chain_pems[0], "tls.key": issued.private_key_pem}
-        pems["ca.crt"] = authority.cert_pem
+        pems["ca.crt"] = PRIVATE.cert_pem
         release.set_secret(secret, {name: pem.bytes().decode() for name, pem in pems.items()})
         return pems["tls.crt"].bytes().decode()
 
     first = issue("gateway-tls")
     issue("backend-tls")
-    release.upgrade(TLS | {"backends": ["http://chat:8080"]})
+    release.upgrade(TLS | {"backends": ["https://chat:8080"]})
     with kubelet.run(image, release.pod(), tokenizer) as gateway:
         address = (gateway.http.base_url.host, gateway.http.base_url.port)
         assert ssl.get_server_certificate(address) == first
-        assert Served(gateway, tgi).chat().text == "Hello world"
+        assert Served(gateway, secure_tgi).chat().text == "Hello world"
         helm_test = [relocate(one, {"gateway:8000": gateway.url}) for one in release.test_command()]
         for check in (helm_test, image.health_check):
             assert image.run(check, env=gateway.env).returncode == 0
