@@ -161,6 +161,14 @@ def test_a_request_comes_as_words_a_file_or_standard_input(backend, tmp_path):
     assert read("a b", "--route", COMPLETIONS) == [COMPLETIONS, 200, ["a b"]]
     assert read(f"@{tmp_path}/request.json") == ["/generate", 200, ["a b"]]
     assert read("-", stdin='{"input": "a b", "stream": true}') == ["/v1/responses", 200, chat]
+    assert read("a b", "--route", "/v1/messages") == ["/v1/messages", 200, chat]
+
+
+def test_anthropics_fields_imply_its_route_and_its_errors(backend):
+    body = {"system": "Be brief.", "messages": [user("Hi")], "stream": True}
+    told = explain(backend, body)
+    assert (told["route"], told["reply"]["content"][0]["text"]) == ("/v1/messages", "Hello world")
+    assert explain(backend, body | {"max_tokens": 0})["reply"]["type"] == "error"
 
 
 @pytest.mark.parametrize(

@@ -27,11 +27,12 @@ class ClaudeCode:
 
     def run(self, sandbox, task, knows_context):
         sandbox.link("claude", installed("node_modules/@anthropic-ai/claude-code-*/claude"))
-        script = block("Claude Code")
-        script = script if knows_context else _without("_TOKENS", script)
+        assert not knows_context, "the manual advises against telling it"
         quiet = ("DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING", "DISABLE_AUTOUPDATER")
         env = dict.fromkeys((*quiet, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"), "1")
-        return sandbox.run(script, ["-p", task, "--permission-mode", "acceptEdits"], env)
+        return sandbox.run(
+            block("Claude Code"), ["-p", task, "--permission-mode", "acceptEdits"], env
+        )
 
 
 class Codex:
@@ -52,10 +53,7 @@ class Codex:
         quiet = ("analytics.enabled", "feedback.enabled", "check_for_update_on_startup")
         arguments = [f"--config={name}=false" for name in quiet]
         arguments += ["--skip-git-repo-check", "--sandbox=workspace-write", f"--model={self.model}"]
-        # Unless it knows the context, an overflow ends its turn, and the next one compacts.
-        attempts = ['codex exec "$@" "$TASK"', *['codex exec "$@" resume --last "Go on."'] * 2]
-        script = " || ".join(attempts[:1] if knows_context else attempts) + "; :"
-        return sandbox.run(script, arguments, {"GATEWAY_KEY": "unused", "TASK": task})
+        return sandbox.run("codex exec", [*arguments, task], {"GATEWAY_KEY": "unused"})
 
 
 class CodexWithPatches(Codex):

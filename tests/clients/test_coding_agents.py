@@ -49,14 +49,14 @@ def test_codex_writes_with_its_custom_tool(tmp_path):
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gptoss"])
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ["codex", "opencode"])
 def test_told_of_a_small_context_it_compacts_in_time(tmp_path, name, template):
     worker, errors = work(tmp_path, AGENTS[name], template, SMALL, 12, 120, knows_context=True)
     assert worker.summaries and not errors
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gptoss"])
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ["claude", "opencode"])
 def test_an_overflow_makes_it_compact(tmp_path, name, template):
     worker, errors = work(tmp_path, AGENTS[name], template, SMALL, notes=8, lines=220)
     assert worker.summaries and set(errors) == {"context_length_exceeded"}
@@ -67,7 +67,11 @@ def test_claude_code_lowers_a_limit_that_is_not_clamped_and_then_compacts(tmp_pa
     assert worker.summaries and set(errors) == {"context_length_exceeded"}
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_heartbeats_may_come_before_an_answer_or_an_overflow(tmp_path, name):
-    worker, errors = work(tmp_path, AGENTS[name], "qwen3", SMALL, 8, 220, heartbeat=0.01)
+def test_claude_code_takes_pings_before_an_answer_or_an_overflow(tmp_path):
+    worker, errors = work(tmp_path, ClaudeCode(), "qwen3", SMALL, 8, 220, heartbeat=0.01)
     assert worker.summaries and set(errors) == {"context_length_exceeded"}
+
+
+def test_codex_that_is_not_told_the_context_says_why_it_stops(tmp_path):
+    with pytest.raises(AssertionError, match="ran out of room in the model's context window"):
+        work(tmp_path, Codex(), "qwen3", SMALL, notes=13, lines=120)

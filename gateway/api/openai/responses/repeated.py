@@ -3,10 +3,11 @@
 Where OpenAI and Open Responses allow different values, these are ones that both allow.
 """
 
+from gateway.api.fields import ANY_OBJECT
 from gateway.api.openai.responses.request import ResponsesBody
 from gateway.api.openai.responses.tools import Toolbox
 from gateway.api.openai.tools import names_one
-from gateway.core.request import Json, Request, Tools
+from gateway.core.request import Format, Json, Request, Tools
 
 _EFFORTS = {"minimal": "low", "max": "xhigh"} | {
     level: level for level in ("none", "low", "medium", "high", "xhigh")
@@ -15,7 +16,8 @@ _UNSET_IN_TOOL = {"type": "function", "description": None, "parameters": None, "
 
 
 def repeated_fields(body: ResponsesBody, request: Request, toolbox: Toolbox) -> Json:
-    labels = {name: request.payload.get(name) for name in ("safety_identifier", "prompt_cache_key")}
+    extra = body.model_extra or {}
+    labels = {name: extra.get(name) for name in ("safety_identifier", "prompt_cache_key")}
     return {
         "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,
@@ -23,7 +25,7 @@ def repeated_fields(body: ResponsesBody, request: Request, toolbox: Toolbox) -> 
         "tools": [_UNSET_IN_TOOL | function for function in toolbox.functions],
         "tool_choice": _choice(body.tool_choice, request.tools),
         "parallel_tool_calls": body.parallel_tool_calls is not False,
-        "text": {"format": _format(request)},
+        "text": {"format": _format(body, request.format)},
         "reasoning": {"effort": _EFFORTS.get(request.reasoning_effort or ""), "summary": None},
         "top_logprobs": body.top_logprobs or 0,
         "truncation": "disabled",
@@ -47,12 +49,12 @@ def _choice(given: object, tools: Tools | None) -> object:
     return {"type": "allowed_tools", "mode": mode, "tools": allowed}
 
 
-def _format(request: Request) -> Json:
-    given = (request.payload.get("text") or {}).get("format") or {}
-    format = request.format
+def _format(body: ResponsesBody, format: Format | None) -> Json:
+    asked = body.text and body.text.format
+    given = (asked.model_extra or {}) if asked else {}
     if format is None or format.schema is None:
         return {"type": "text"}
-    if given.get("type") == "json_object":
+    if asked and asked.type == "json_object" and format.schema == ANY_OBJECT:
         return {"type": "json_object"}
     return {
         "type": "json_schema",

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from gateway.api import fields
 from gateway.api.fields import Limit, ResponseFormat
@@ -16,6 +16,13 @@ from gateway.core.messages import Message, Text
 from gateway.core.request import Chat, Json, Request
 
 _STATELESS = "The gateway stores no prompts; send the whole conversation in input."
+_SOMETHING_TO_ANSWER: Any = [
+    {"required": ["input"], "properties": {"input": {"type": ["string", "array"], "minItems": 1}}},
+    {
+        "required": ["instructions"],
+        "properties": {"instructions": {"type": "string", "minLength": 1}},
+    },
+]
 
 
 class TextOptions(Body):
@@ -29,6 +36,8 @@ class ReasoningOptions(Body):
 
 
 class ResponsesBody(SampledBody):
+    model_config = ConfigDict(json_schema_extra={"anyOf": _SOMETHING_TO_ANSWER})
+
     input: Annotated[str | List[Json] | None, Field(union_mode="left_to_right")] = None
     instructions: str | None = None
     max_output_tokens: Limit | None = None

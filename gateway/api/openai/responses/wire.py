@@ -35,7 +35,8 @@ class ResponsesWire(Wire):
         self._keeper: KeptItems | None = None  # None unless the output is to be kept
 
     def read(self, payload: Json, settings: Settings) -> Request:
-        body = self._body = read_body(payload)
+        body = read_body(payload)
+        self._payload, self._body = payload, body
         request, toolbox = as_request(body, self.report.route, payload, settings)
         self._named = references.named_items(body.items)
         self._repeated = repeated_fields(body, request, toolbox)
@@ -53,7 +54,7 @@ class ResponsesWire(Wire):
 
     def _read_with(self, found: dict[int, bytes], settings: Settings) -> Request:
         whole_items = references.resolved(self._body.items, found)
-        return self.read(self.request.payload | {"input": whole_items}, settings)
+        return self.read(self._payload | {"input": whole_items}, settings)
 
     async def keep(self) -> None:
         if self._keeper:
