@@ -74,7 +74,8 @@ def test_cache_entries_are_hits_and_open_whole(release, running):
         served = fleet[row["request"]["model"]]
         reply = served.gateway.http.post(row["path"], json=row["request"], headers=HEADERS)
         assert reply.headers.get("x-cache") == "hit", (row["request"], reply.text)
-        assert_holds(reply.json(), row["reply"], MADE_ANEW)
+        kept = {"store": True} if "store" in row["reply"] else {}  # a response's items now are
+        assert_holds(reply.json(), row["reply"] | kept, MADE_ANEW)
 
 
 def test_a_keys_stored_use_still_counts(release, running):
