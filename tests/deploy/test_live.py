@@ -6,11 +6,11 @@ import ssl
 
 import pytest
 import yaml
-from tests.fleet.test_backend_tls import PRIVATE, SecureTgi, server_context
 
 from tests.deploy import manual
 from tests.deploy.cluster import CHART, Manifests
 from tests.deploy.kubelet import Kubelet, relocate
+from tests.fleet.test_backend_tls import PRIVATE, SecureTgi, server_context
 from tests.support.backends.script import Gate
 from tests.support.served import Served
 
