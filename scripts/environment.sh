@@ -57,4 +57,7 @@ install() {
 install_gateway() { install "$venv" gateway -c requirements-dev.txt -e '.[local]'; }
 install_dev_tools() { install "$venv" dev -r requirements-dev.txt -e '.[local]'; }
 # The pins are complete, and pip would refuse what scripts/pins/reference-overrides.in allows.
-install_reference() { install "$venv/reference" reference --no-deps -r requirements-reference.txt; }
+install_reference() {
+    install "$venv/reference" reference --no-deps \
+        -r requirements-reference.txt -r requirements-templates.txt
+}
