@@ -28,6 +28,7 @@ SURVIVED_TOKENS = 8  # and so has one that wrote this many
 # Replicas often go together, as with their node. Those who moved at once would die twice.
 _SETTLE_SECONDS = 0.5
 _TRIALS_SECONDS = 3.0  # for all who were present at one death
+_LONGEST_WAIT = 5.0
 _DYING_SECONDS = 5.0  # an engine's server may outlive its model for a moment
 _CROWD_SECONDS = 0.25
 _PROBE_SECONDS = 1.0
@@ -73,7 +74,7 @@ class Deaths:
         self._turns: list[_Turn] = []
         self._next_probes: dict[Replica, asyncio.Task[None]] = {}
         self._probes: set[asyncio.Task[None]] = set()
-        self._alive_at: dict[Replica, float] = {}
+        self._probed_at: dict[Replica, float] = {}
 
     @property
     def is_wary(self) -> bool:
@@ -89,7 +90,7 @@ class Deaths:
         return conduct.record
 
     def forget(self, replica: Replica) -> None:
-        for table in (self._mishaps, self._cases, self._trials, self._alive_at):
+        for table in (self._mishaps, self._cases, self._trials, self._probed_at):
             table.pop(replica, None)
 
     # Finding out.
@@ -143,9 +144,9 @@ class Deaths:
                 replica.died_at = None
             elif shows_death(found):
                 replica.breaker.trip()
-                return self.note_death(replica)
-        self._alive_at[replica] = monotonic()
-        return None
+                self.note_death(replica)
+        if not replica.endpoint.closed:
+            self._probed_at[replica] = monotonic()
 
     # Judging.
 
@@ -176,10 +177,13 @@ class Deaths:
         try:
             await asyncio.sleep(record.settled_at - monotonic())
             give_up = monotonic() + _TRIALS_SECONDS
-            while self._turns[0] is not turn:
-                turn.is_next.clear()
-                await turn.is_next.wait()
-            return await self._free_replica(candidates, affinity, give_up)
+            with suppress(TimeoutError):  # as when probes hang, or the gateway is short of CPU
+                async with asyncio.timeout(_LONGEST_WAIT):
+                    while self._turns[0] is not turn:
+                        turn.is_next.clear()
+                        await turn.is_next.wait()
+                    return await self._free_replica(candidates, affinity, give_up)
+            return choose(candidates(), affinity)
         finally:
             self._turns[:] = [one for one in self._turns if one is not turn]
             if self._turns:
@@ -202,7 +206,7 @@ class Deaths:
                 continue
             # A replica that is dead already must not count as this request's second.
             replica = choose(free, affinity)
-            if replica in probed or now < self._alive_at.get(replica, 0) + _SETTLE_SECONDS:
+            if replica in probed or now < self._probed_at.get(replica, 0) + _SETTLE_SECONDS:
                 return replica
             probed.add(replica)
             await self.examine(replica)
