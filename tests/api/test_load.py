@@ -77,7 +77,7 @@ def test_large_refused_requests_do_not_pile_up_in_memory(served, refused):
 
     def memory_after(count):
         for _ in range(count):
-            assert served.chat(user="x" * 10 * MIB, **refused).status == 400
+            assert served.complete(user="x" * 10 * MIB, **refused).status == 400
         return process.memory_info().rss
 
     warm = memory_after(3)

@@ -23,7 +23,7 @@ signal.signal(signal.SIGUSR2, report)
 SCRIPTS = [["fine"], [], [Token("a", NAN)], [Fault.ERROR], ["The", " cat", Fault.RESET]]
 MISTAKES = [
     {"temperature": "hot"},
-    {"max_tokens": 10**6},
+    {"max_tokens": 2000, "messages": [{"role": "user", "content": "#" * 3000}]},
     {"messages": [{"role": "user", "content": "x" * 100_000}]},  # refused in a thread
     {"response_format": {"type": "regex", "value": "("}},
     {"tools": [{"function": {"name": "a b"}}]},

@@ -47,7 +47,7 @@ class Counted(Served):
         line = json.loads(lines[0])
         logged = line["prompt_tokens"], line["completion_tokens"]
         assert tuple(a - b for a, b in zip(self._metrics(), self._before, strict=True)) == logged
-        reset = self.chat(max_tokens=10**6).headers["x-ratelimit-reset-tokens"]
+        reset = self.complete(max_tokens=10**6).headers["x-ratelimit-reset-tokens"]
         assert round(float(reset.removesuffix("s")) / 60) == sum(logged)
         return logged
 
