@@ -131,7 +131,10 @@ def test_an_error_is_explained(backend, script, fields, code, note):
 
 
 def test_a_request_that_is_refused_shows_how_far_it_came(backend):
-    too_long, wrong = (explain(backend, HI | {"max_tokens": limit}) for limit in (9999, "many"))
+    limits = (9999, "many")
+    too_long, wrong = (
+        explain(backend, HI | {"max_tokens": one}, "--no-clamp-max-tokens") for one in limits
+    )
     assert (too_long["status"], too_long["prompts"]) == (400, [chatml(("user", "Hi"))])
     assert (wrong["reply"]["error"]["param"], wrong["prompts"]) == ("max_tokens", [])
     assert too_long["calls"] == backend.calls == []
