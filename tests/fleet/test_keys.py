@@ -178,7 +178,7 @@ def test_the_headers_are_openais(counted):
 
 def tokens_used(served):
     """Under a limit of one a minute, a token takes a minute to drain. A mistake costs none."""
-    reply = served.chat(max_tokens=10**6)
+    reply = served.complete(max_tokens=10**6)
     return round(float(reply.headers["x-ratelimit-reset-tokens"].removesuffix("s")) / 60)
 
 
@@ -220,7 +220,7 @@ def test_a_cache_hit_is_charged(counted):
     text = "x" * 400
     assert served.chat(text).cache == "miss"
     eventually(lambda: served.chat(text).headers.get("x-cache") == "hit", "a hit")
-    eventually(lambda: served.chat(max_tokens=10**6).status == 429, "the second charge")
+    eventually(lambda: served.complete(max_tokens=10**6).status == 429, "the second charge")
     assert len(served.backend.calls) == 1
 
 
