@@ -146,7 +146,8 @@ class Probes:
         able = dialect.can.json_schema if format.regex is None else dialect.can.regex
         constraint = dialect.constraint(format) if able else {"response_format": wanted}
         bare = await self._bare(Ask(self._rendered(question), _LIMIT, constraint=constraint))
-        ours = await self._chat(question, {"response_format": wanted})
+        # A thought would use up the few tokens that a probe may have.
+        ours = await self._chat(question, {"response_format": wanted, "reasoning_effort": "none"})
         problem = grammar.compile_check(format).problem(bare.text, bare.cut)
         return Trial(
             f"{question!r} with {name}", bare, ours

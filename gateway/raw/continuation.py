@@ -25,18 +25,9 @@ class Transcript:
 
     def add(self, step: Step) -> None:
         """Holds back the leading bytes of a character: a continuation would write them again."""
-        tokens, whole = step.tokens, len(step.tokens)
-        while whole and not (step.end or (last := tokens[whole - 1]).text or last.special):
-            if last.logprob is None:
-                break
-            whole -= 1
-        if self.partial or whole < len(tokens):
-            if whole or step.end:
-                tokens, self.partial = self.partial + tokens[:whole], tokens[whole:]
-            else:
-                self.partial += tokens
-                tokens = []
-            step.tokens = tokens
+        tokens = step.tokens
+        if self.partial or not (tokens and tokens[-1].text):
+            tokens = step.tokens = self._whole_characters(step)
         if len(tokens) > _FEW:
             self._add_many(tokens)
             return
@@ -47,6 +38,18 @@ class Transcript:
                 self.ids = None
             elif self.ids is not None:
                 self.ids.append(token.id)
+
+    def _whole_characters(self, step: Step) -> list[Token]:
+        tokens, whole = step.tokens, len(step.tokens)
+        while whole and not (step.end or (last := tokens[whole - 1]).text or last.special):
+            if last.logprob is None:
+                break
+            whole -= 1
+        if not (whole or step.end):
+            self.partial += tokens
+            return []
+        tokens, self.partial = self.partial + tokens[:whole], tokens[whole:]
+        return tokens
 
     def _add_many(self, tokens: list[Token]) -> None:
         """The same, at a fraction of the cost for each token."""

@@ -34,13 +34,19 @@ def may_think(prepared: Prepared, family: Family) -> bool:
     chat, thinking = request.input, profile.thinking
     if not (thinking and isinstance(chat, Chat)) or profile.encoder_decoder:
         return False
-    if request.reasoning_effort == "none" or profile.dialect.facts.dropped & family.markers:
+    if request.reasoning_effort == "none" or _is_hidden(family, profile.dialect.facts.dropped):
         return False
     prompt = str(prepared.prompts[0])
     if opening(family, prompt).closer:
         return True
     is_closed = prompt[-256:].rstrip().endswith(tuple(dict(family.thoughts).values()))
     return thinking.opens_itself and not (is_closed or chat.continue_final_message)
+
+
+def _is_hidden(family: Family, dropped: frozenset[str]) -> bool:
+    """Whether the engine leaves no trace of a token that marks where a thought begins or ends."""
+    markers = " ".join(family.inner if family.headers else family.thought_markers)
+    return any(token in markers for token in dropped & family.markers)
 
 
 class Thought:
