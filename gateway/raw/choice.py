@@ -158,6 +158,7 @@ class _ChoiceWriter:
         if splitter:
             splitter.parser.close()
         if record is not None:
+            cleaner.take_tokens(len(record.tokens))  # a token is marked only as it is taken
             thought = self._thought.count if self._thought else 0
             record.tokens_read, record.end = thought + cleaner.count, cleaner.cause
             record.stop = cleaner.stop if cleaner.trimmed else None
