@@ -178,7 +178,7 @@ class Key(Section):
     priority: int = 0
     """When calls wait for a model, those of the highest priority go first."""
     max_in_flight: Count | None = None
-    """Requests that one process runs for this key at once. Any more get a 429."""
+    """Requests that one process runs for this key at once. Any more queue, as for a model."""
 
     @model_validator(mode="after")
     def _one_kind_of_secret(self) -> "Key":
@@ -241,7 +241,7 @@ class Settings(ModelOptions):
     """Seconds that running requests have to finish, after `drain_delay`."""
     max_memory_bytes: Count = 512 * MIB
     """Most that one process holds for all requests together: uploads, prompts, grammars and unsent
-    replies. One key may hold half of it."""
+    replies. One key may hold two thirds of it."""
     max_body_bytes: Count = 16 * MIB
     """Largest request body."""
     max_json_depth: int = Field(default=128, ge=8, le=250)
