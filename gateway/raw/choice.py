@@ -130,6 +130,8 @@ class _ChoiceWriter:
             self.behind = self.behind or more
             if delta.tokens and self._prepared.request.max_tokens == 1:
                 self._show_distribution(delta.tokens[0])
+        elif self.record is not None:  # a token is marked only as it is taken
+            self.behind = cleaner.take_tokens(_LOGPROBS_PER_TURN)[1] or self.behind
         if (cleaner.cause and not self.behind) or not (delta.parts or delta.tokens):
             return None
         self._delta = Delta(delta.index)
@@ -158,7 +160,6 @@ class _ChoiceWriter:
         if splitter:
             splitter.parser.close()
         if record is not None:
-            cleaner.take_tokens(len(record.tokens))  # a token is marked only as it is taken
             thought = self._thought.count if self._thought else 0
             record.tokens_read, record.end = thought + cleaner.count, cleaner.cause
             record.stop = cleaner.stop if cleaner.trimmed else None
