@@ -40,6 +40,7 @@ NEEDS_MORE = [
 # Each costs seconds, and a quicker test of the same area stays in the default tier.
 SLOW = [
     "api/test_bad_requests.py::test_a_body_of_millions_of_numbers_is_refused",
+    "api/test_families.py::test_only_an_unknown_call_syntax_is_a_warning",
     "api/test_load.py::test_large_refused_requests_do_not_pile_up_in_memory",
     "api/test_load.py::test_streams_that_end_in_every_way_leave_nothing_behind",
     "api/test_messages.py::test_a_silent_stream_sends_pings",
@@ -104,6 +105,7 @@ KEPT = [
 
 # Each case of these costs much, and is like the others: another seed, say. Only one case runs.
 ONE_CASE = [
+    "unit/test_linear_work.py::test_work_is_linear_and_comes_in_short_turns",
     "api/test_cache.py::test_any_difference_in_the_payload_is_another_entry",
     "api/test_doctor.py::test_the_last_line_serves_the_backend_and_holds_no_secret",
     "api/test_redis.py::test_another_gateway_shares_entries_unless_its_answers_differ",
