@@ -23,6 +23,7 @@ class Visit(Struct, eq=False):
     sent: float
     ended: float = math.inf
     written: int = 0  # tokens
+    hung: bool = False  # it timed out, where others break
     cleared: bool = False  # it is over, and the replica is not suspected of dying from it
 
 

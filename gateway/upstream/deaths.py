@@ -27,8 +27,8 @@ ALONE_SECONDS = 1.0  # a replica that has run a call for this long has probably 
 SURVIVED_TOKENS = 8  # and so has one that wrote this many
 # Replicas often go together, as with their node. Those who moved at once would die twice.
 _SETTLE_SECONDS = 0.5
-_TRIALS_SECONDS = 3.0  # for all who were present at one death
-_LONGEST_WAIT = 5.0
+_TRIALS_SECONDS = 2.0  # for all who were present at one death
+_LONGEST_WAIT = 2.5
 _DYING_SECONDS = 5.0  # an engine's server may outlive its model for a moment
 _CROWD_SECONDS = 0.25
 _PROBE_SECONDS = 1.0
@@ -155,7 +155,8 @@ class Deaths:
         # Deaths at one time count as one: the request was not passed on from one to the other.
         if visit.sent >= died_at or any(_coincide(visit, other) for other in record.deaths):
             return
-        record.deaths += (visit,)
+        # A freeze and a crash have different causes.
+        record.deaths = (*(one for one in record.deaths if one.hung == visit.hung), visit)
         record.settled_at = monotonic() + _SETTLE_SECONDS
         loop.call_later(MEMORY_SECONDS + 2 * _SETTLE_SECONDS, record.forget_old_deaths)
         if len(record.deaths) > 1:

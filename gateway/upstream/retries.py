@@ -155,11 +155,12 @@ class Retries:
             deaths.note_death(replica)
         if fault.code in ("overloaded", "backend_unavailable") or isinstance(fault, Unreachable):
             return  # it did not run the call
+        self._visit.hung = fault.code == "backend_timeout"
         deaths.note_failure(self._visit, conduct)
         record, self._visit.cleared = conduct.record, False
         record.doubts += 1
         try:
-            if fault.code != "backend_timeout":  # a frozen one is found by its checks
+            if not self._visit.hung:  # a frozen one is found by its checks
                 await self._examine(fault)
         finally:
             record.doubts -= 1

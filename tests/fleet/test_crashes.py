@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.fleet.replicas import serve_models
+from tests.fleet.replicas import frozen, serve_models
 from tests.support.backends.llamacpp import LlamaCpp
 from tests.support.backends.script import Fault, Gate, Pause
 from tests.support.backends.tgi import Tgi
@@ -77,6 +77,7 @@ def models():
         "two": mortal(2, fallback="spare"),
         "unretried": mortal(4, retries=0),
         "tokenizing": mortal(4, MortalLlamaCpp),
+        "freezing": mortal(3, health_timeout=1),
         "spare": mortal(1),
     }
     keys = [{"name": name, "key": name} for name in ("ann", "bob")]
@@ -216,6 +217,21 @@ def test_replicas_that_die_one_soon_after_another_bar_nobody(well, background):
         replica.stop()
         time.sleep(0.02)
     assert {one.text for answer in running for one in answer.result().choices} == {" la" * 40}
+
+
+def test_a_freeze_and_then_a_crash_bar_nobody(well, background):
+    served = well("freezing")
+    gate = served.hold()
+    answer = background(served.chat)
+    served.wait_for_calls(1)
+    (first,) = [replica for replica in served.replicas if replica.calls]
+    with frozen(first):
+        served.wait_for_calls(2)
+        (second,) = [one for one in served.replicas if one.calls and one is not first]
+        second.stop()
+        served.wait_for_calls(3)
+        gate.open()
+        assert answer.result().text == "done"
 
 
 def test_a_connection_that_has_only_expired_costs_no_retry(well):
