@@ -19,7 +19,7 @@ def settings_cut(before: str, now: str, in_place: bool) -> str | None:
         return f"it no longer ends with the line `{_END_MARK}`"
     if not in_place or len(now) >= len(before):
         return None
-    if _ends_inside_a_line(before, now) or (before.endswith("\n") and not now.endswith("\n")):
+    if _ends_inside_a_line(before, now) or _lost_its_last_line_break(before, now):
         return "its last line has no end. If it is whole, add a line break"
     beginning = before.startswith(now) and not _one_entry(_meant(before[len(now) :]))
     if beginning or _names_lost_at_the_end(before, now) > 1:
@@ -37,6 +37,13 @@ def secret_cut(before: str, now: str, in_place: bool) -> str | None:
 def _ends_inside_a_line(before: str, now: str) -> bool:
     rest = before.removeprefix(now)
     return before.startswith(now) and not now.endswith("\n") and rest[:1] not in ("", "\r", "\n")
+
+
+def _lost_its_last_line_break(before: str, now: str) -> bool:
+    """Scripts leave it out when they join lines or write JSON, but then the end is plain to see."""
+    ends_as_before = now.splitlines()[-1:] == before.splitlines()[-1:]
+    is_whole = (ends_as_before and not before.startswith(now)) or now.lstrip().startswith("{")
+    return before.endswith("\n") and not (now.endswith("\n") or is_whole)
 
 
 def _names_lost_at_the_end(before: str, now: str) -> int:

@@ -53,6 +53,8 @@ def test_with_an_end_mark_no_cut_passes_however_it_was_written():
         (FILE, "cache: off\n" + FILE[: FILE.index("  - name: second")], True, False),
         (FILE, FILE[FILE.index("keys") :] + "models:\n    backends: [a]\n", True, False),
         (FILE.rstrip(), FILE.removesuffix("0\n"), True, True),
+        (FILE, FILE.replace("    models: [a]\n", "").rstrip(), True, False),
+        (FILE, '{"backends": ["a"], "api_keys": ["one"]}', True, False),
         ("keys:\n- name: a\n- name: b\n  models:\n  - m\n", "keys:\n- name: a\n", True, False),
         ("keys:\n- name: a\n- name: b\n- name: c\n", "keys:\n- name: a\n", True, True),
         ("keys:\n- name: a\n  key:\n  - old\n  - new\n", "keys:\n- name: a\n", True, False),
