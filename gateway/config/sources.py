@@ -35,6 +35,9 @@ _PLURAL = {singular: plural for plural, singular in LISTS.items()}
 _SECTIONS: dict[Any, type[BaseModel]] = {"models": ModelEntry, "keys": Key, "defaults": Defaults}
 _SECRET = re.compile(r"\$(\$?)\{(\w+)\}")
 _SHELL_FORM = re.compile(r"\A\$[A-Z][A-Z_0-9]+\Z|\A\$\(\w+\)\Z|(?<!\$)\$\{\w+:?[-=?+][^}]*\}")
+# How YAML takes a secret that starts with * or !, which it would then quote.
+_ALIAS_OR_TAG = re.compile(r".*(undefined alias|for the tag|undefined tag handle) .*")
+_QUOTE_IT = "unknown alias or tag; put quotes around a value that starts with * or !"
 # What Kubernetes sets in every pod of a namespace with a Service named gateway or gateway-*.
 _INJECTED = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)")
 
@@ -199,7 +202,8 @@ def _read_file(
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         odd = re.search(r"(?m)^ *\t|\xa0", text)
         hint = "; use plain spaces, not tabs or no-break spaces" if odd else ""
-        raise SetupError(f"{path}, line {line}: {error.problem}{hint}") from None
+        problem = _ALIAS_OR_TAG.sub(_QUOTE_IT, str(error.problem))
+        raise SetupError(f"{path}, line {line}: {problem}{hint}") from None
     except RecursionError:
         raise SetupError(f"{path} nests too deep, or an alias refers to itself") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -262,6 +266,11 @@ def _describe(problem: ErrorDetails, origins: dict[str, str], config: str | None
     if problem["type"] != "extra_forbidden":
         return f"{where}: {problem['msg'].removeprefix('Value error, ')}"
     name = str(place[-1])
+    # In both cases, what was taken for a name may be a secret.
+    if ":" in name:
+        return f"{where.removesuffix(name)}{name.partition(':')[0]}: put a space after the colon"
+    if place[0] == "keys" and problem["input"] is None:
+        return f"{where.removesuffix(f'.{name}')}: a word has no value; write a list as [old, new]"
     section = next((_SECTIONS[part] for part in place[-2::-1] if part in _SECTIONS), Settings)
     if name in Settings.model_fields:
         return f"{where}: this setting belongs at the top level"

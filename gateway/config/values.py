@@ -20,10 +20,14 @@ _PASTED_ROUTE = re.compile(
 
 def backend_url(typed: str) -> str:
     typed = typed.strip()
-    parts = urlsplit(typed if "://" in typed else f"http://{typed}")
+    try:
+        parts = urlsplit(typed if "://" in typed else f"http://{typed}")
+        port = parts.port
+    except ValueError:  # its text may quote part of a password
+        raise ValueError("expected a URL such as http://tgi:8080, with a valid port") from None
     if parts.scheme.removeprefix("dns+") not in ("http", "https"):
         raise ValueError("a backend URL starts with http://, https:// or dns+http://")
-    if parts.hostname in (None, "http", "https") or parts.port == 0 or re.search(r"[^!-~]", typed):
+    if parts.hostname in (None, "http", "https") or port == 0 or re.search(r"[^!-~]", typed):
         raise ValueError("expected a URL such as http://tgi:8080")
     if parts.username is not None or parts.query:
         raise ValueError("a backend URL takes no credentials or query; set backend_token")
@@ -39,7 +43,10 @@ def redis_url(typed: str) -> str:
             "a Redis URL starts with redis://, rediss://, redis+sentinel://, redis+cluster:// "
             "or unix://"
         )
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+    except ValueError:  # its text may quote part of the password
+        raise ValueError("check the host, and percent-encode [ and ] in the password") from None
     if parts.scheme != "unix":
         # Part of an unencoded password would be taken for the host or the path, and be logged.
         if "#" in url or "@" in parts.path + parts.query:
