@@ -120,9 +120,14 @@ class Pool:
         return leader
 
     def suits(self, options: ModelOptions) -> bool:
-        """Whether a model with these settings can go on with some of these replicas."""
+        """Whether a model with these settings can go on with some of these replicas.
+
+        `configure` drops the others at once. So if any work, one that works has to stay.
+        """
         same = all(getattr(options, name) == getattr(self._options, name) for name in _CONNECTING)
-        return same and not set(options.backends).isdisjoint(self._options.backends)
+        kept = {url.removeprefix(_DNS) for url in {*options.backends} & {*self._options.backends}}
+        working = {replica.url for replica in self.healthy(self.identity)}
+        return same and bool(kept & working if working else kept)
 
     def configure(self, options: ModelOptions) -> None:
         """Replicas that are still listed keep their connections and breakers."""
