@@ -1,6 +1,7 @@
 """One client's connection: uvicorn's HTTP protocol, with bounds on its input and fewer writes."""
 
 import asyncio
+import math
 import select
 from time import monotonic
 from typing import Any, cast
@@ -69,8 +70,12 @@ class Protocol(HttpToolsProtocol):
 
     def _parse_some(self, data: bytes) -> None:
         is_much = len(data) > _SLICE_BYTES
-        for _ in range(_SLICES_PER_TURN):
-            size = _SLICE_BYTES if len(data) <= _SLICE_BYTES else self._next_slice()
+        slices = 0
+        while slices < _SLICES_PER_TURN:
+            slices += self._body_bytes is not None  # a head has a bound of its own
+            size = (
+                _SLICE_BYTES if len(data) <= _SLICE_BYTES else max(_SLICE_BYTES, self._body_left())
+            )
             self._parse(data[:size])
             data = data[size:]
             if self.transport.is_closing():
@@ -84,7 +89,15 @@ class Protocol(HttpToolsProtocol):
     def _wait_to_read(self) -> None:
         if not self._waits_to_read:
             self._waits_to_read = True
-            self._crowd.wait_to_read(self)
+            self._crowd.wait_to_read(self, self._bytes_to_come())
+
+    def _bytes_to_come(self) -> float:
+        """Where nothing says, it is guessed from what has come. A refused body can wait."""
+        if self._body_bytes is None:
+            return _MAX_HEAD_BYTES + self._head_bytes
+        if self._running is None:
+            return math.inf
+        return self._body_left() or _MAX_HEAD_BYTES + self._body_bytes
 
     def read_on(self) -> None:
         self._waits_to_read = False
@@ -96,12 +109,11 @@ class Protocol(HttpToolsProtocol):
         else:
             self._keep_unparsed(self._unparsed)
 
-    def _next_slice(self) -> int:
-        """A body of a declared length can hold no surprise, and is taken whole."""
+    def _body_left(self) -> int:
+        """Of a body with a declared length, which can hold no surprise and is taken whole."""
         if self._body_bytes is None:
-            return _SLICE_BYTES
-        declared = int(dict(self.headers).get(b"content-length", 0))
-        return max(_SLICE_BYTES, declared - self._body_bytes)
+            return 0
+        return max(0, int(dict(self.headers).get(b"content-length", 0)) - self._body_bytes)
 
     def _keep_unparsed(self, data: bytes) -> None:
         self._unparsed = data

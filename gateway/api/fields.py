@@ -1,17 +1,34 @@
 """Request fields that several routes share."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import Field
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from gateway.api.http.body import B, Body, List, Whole, deeper_than, validate
 from gateway.config.settings import Settings
+from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.request import Format, Json
 
+_IDS_AT_A_TIME = 16 * 1024
+
+
+def _in_slices(ids: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """One call for millions of ids would hold up every other request."""
+    if type(ids) is list and len(ids) > _IDS_AT_A_TIME:
+        with suppress(ValidationError):  # the whole list then gives the error its true place
+            for start in range(0, len(ids), _IDS_AT_A_TIME):
+                checkpoint()
+                validate(ids[start : start + _IDS_AT_A_TIME])
+            return ids
+    return validate(ids)
+
+
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[List[TokenId], WrapValidator(_in_slices)]
 Limit = Annotated[int, Field(ge=1, lt=2**31), Whole]
 Stop = str | List[str] | None
 

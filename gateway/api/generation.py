@@ -146,7 +146,7 @@ async def _stream(deltas: Deltas, wire: Wire, exchange: Exchange) -> None:
         if delta.finish:
             unfinished -= 1
             _settle(report, [delta], last=not unfinished)
-        if (delta.tokens or delta.prefill) and delta.logprobs > _INLINE_LOGPROBS:
+        if (delta.finish or delta.tokens or delta.prefill) and _is_large([delta]):
             events = await in_thread(wire.chunk, delta)
         else:
             events = wire.chunk(delta)

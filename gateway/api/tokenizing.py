@@ -6,8 +6,8 @@ from io import BytesIO
 from itertools import islice
 from typing import TypeVar
 
-from gateway.api.fields import TokenId
-from gateway.api.http.body import Body, List, validate
+from gateway.api.fields import TokenIds
+from gateway.api.http.body import Body, validate
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.reading import read_json
 from gateway.api.service import Service, profile_of
@@ -43,7 +43,7 @@ class TokenizeBody(ModelBody):
 
 
 class DetokenizeBody(ModelBody):
-    tokens: List[TokenId]
+    tokens: TokenIds
 
 
 B = TypeVar("B", bound=ModelBody)

@@ -1,7 +1,5 @@
 """The first backend call for each prompt of a request. All are checked before any is made."""
 
-import asyncio
-
 from gateway.core.errors import Overflow, invalid, prompt_too_long
 from gateway.core.garbage import drop_frames
 from gateway.core.request import BackendCall, Chat, Prompt, RawPrompt
@@ -9,7 +7,7 @@ from gateway.raw.failover import count_by_generating
 from gateway.raw.output.stops import BackendStops, for_backend
 from gateway.raw.prepared import Prepared, without_description
 from gateway.raw.prompt import Encoder
-from gateway.resources.threads import in_thread
+from gateway.resources.threads import in_thread, take_turn
 
 _WHOLE_ALTERNATIVES = 4096
 _LEAST_ROOM = 1024  # tokens for the answer; with fewer, the client had better shorten its history
@@ -31,7 +29,7 @@ async def first_calls(prepared: Prepared) -> list[BackendCall]:
     calls: list[BackendCall] = []
     for source in prepared.prompts:
         if calls:
-            await asyncio.sleep(0)  # a batch of prompts must not hold up other requests
+            await take_turn(len(source))  # a batch of prompts must not hold up other requests
         prompt = await (_described if prepared.described else _prompt)(prepared, encoder, source)
         limit = _limit(prepared, prompt)
         if limit is not None and prepared.sampling.min_tokens > limit:

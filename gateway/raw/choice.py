@@ -1,6 +1,5 @@
 """One attempt at one choice: raw steps in, clean deltas out."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
 from functools import partial
@@ -23,7 +22,7 @@ from gateway.raw.prepared import Prepared
 from gateway.raw.prompt import Encoder
 from gateway.raw.thinking import Thought, may_think
 from gateway.raw.word_mark import remove_word_mark, starts_a_text
-from gateway.resources.threads import in_thread
+from gateway.resources.threads import in_thread, take_turn
 
 _LOGPROBS_PER_TURN = 512  # tokens and their alternatives: about a millisecond's work
 
@@ -54,7 +53,7 @@ async def write_choice(
             while writer.behind:  # a long step is read in turns, between which others run
                 if delta is not None:
                     yield delta
-                await asyncio.sleep(0)
+                await take_turn()
                 delta = writer.read(None)
             if writer.cleaner.cause:
                 break

@@ -4,7 +4,6 @@ An engine applies a grammar from the first token. So the thought is a backend ca
 without the grammar, and the answer is a second one, whose prompt ends with the closed thought.
 """
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
 from math import inf
@@ -25,6 +24,7 @@ from gateway.raw.parsing.prompt import opening
 from gateway.raw.parsing.thought import ThoughtParser
 from gateway.raw.prepared import Prepared
 from gateway.raw.prompt import Encoder
+from gateway.resources.threads import take_turn
 
 _TOKENS_PER_TURN = 64
 
@@ -120,7 +120,7 @@ class Thought:
             if self._is_over:
                 return join_parts(parts)
             if number % _TOKENS_PER_TURN == 0:
-                await asyncio.sleep(0)
+                await take_turn()
         if step.end:
             parts += await self._clean(Step([], step.end))
         return join_parts(parts)
@@ -128,7 +128,7 @@ class Thought:
     async def _clean(self, step: Step) -> list[Part]:
         parts = [*self._cleaner.feed(step)]
         while self._cleaner.behind:
-            await asyncio.sleep(0)
+            await take_turn()
             parts += self._cleaner.resume()
         return parts
 

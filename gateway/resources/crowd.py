@@ -1,7 +1,9 @@
 """Bounds what clients' connections hold and cost together, where no key answers for them."""
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import OrderedDict
+from heapq import heappop, heappush
+from itertools import count
 from typing import Protocol
 
 _MOST_BYTES = 32 * 1024 * 1024
@@ -23,20 +25,23 @@ class Crowd:
         self._most_idle = min(_MOST_IDLE, open_files // 2)  # requests need files for their backends
         self._idle: OrderedDict[Member, None] = OrderedDict()
         self._received, self._unsent = _Pile(), _Pile()
-        self._readers: deque[Member] = deque()
+        self._readers: list[tuple[float, int, Member]] = []  # a heap
+        self._arrivals = count()
 
-    def wait_to_read(self, member: Member) -> None:
-        """Connections with much input take turns, so that they cannot fill the event loop."""
+    def wait_to_read(self, member: Member, bytes_to_come: float) -> None:
+        """Connections with much input take turns, so that they cannot fill the event loop.
+
+        The one that is nearest its end goes first, so large uploads do not delay small ones.
+        """
         if not self._readers:
             asyncio.get_running_loop().call_soon(self._let_some_read)
-        self._readers.append(member)
+        heappush(self._readers, (bytes_to_come, next(self._arrivals), member))
 
     def _let_some_read(self) -> None:
-        count = min(_READERS_PER_TURN, len(self._readers))
-        readers = [self._readers.popleft() for _ in range(count)]
+        readers = [heappop(self._readers) for _ in self._readers[:_READERS_PER_TURN]]
         if self._readers:
             asyncio.get_running_loop().call_soon(self._let_some_read)
-        for member in readers:
+        for _, _, member in readers:
             member.read_on()
 
     def idle(self, member: Member) -> None:

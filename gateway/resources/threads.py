@@ -11,7 +11,7 @@ from typing import TypeVar, TypeVarTuple
 
 from gateway.core.checkpoint import Abandoned, run_until
 from gateway.core.garbage import drop_frames
-from gateway.resources.turnstile import Turnstile
+from gateway.resources.turnstile import WHOLE_TURN, Turnstile
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -88,10 +88,14 @@ class _Job:
 
     def pace(self) -> None:
         """It sleeps and does not wait, since it may hold a lock that the others need."""
-        if self.is_long and monotonic() > self._slice_ends:
+        if self._worked is None:
+            self._worked = thread_time()
+        elif self.is_long and monotonic() > self._slice_ends:
             before, self._worked = self._worked, thread_time()
-            if before is not None and (others := self._lane.long_jobs - 1) > 0:
-                self.abandoned.wait(others * min(self._worked - before, _LONG_SECONDS))
+            worked = min(self._worked - before, _LONG_SECONDS)
+            # After one long call of a library, the event loop has to catch up too.
+            turns = self._lane.long_jobs - 1 + (worked > 2 * _SLICE_SECONDS)
+            self.abandoned.wait(turns * worked)
             self._slice_ends = monotonic() + _SLICE_SECONDS
 
 
@@ -121,3 +125,9 @@ async def in_thread(work: Callable[[*Arguments], T], *arguments: *Arguments) -> 
     if lane := current_lane.get():
         return await lane.run(work, *arguments)
     return await asyncio.to_thread(work, *arguments)
+
+
+async def take_turn(size: int = WHOLE_TURN) -> None:
+    """Comes before a piece of work on the event loop, which reads about so many bytes."""
+    lane = current_lane.get()
+    await (lane.turnstile.enter(size) if lane else asyncio.sleep(0))

@@ -1,11 +1,11 @@
-"""Spreads one key's burst of requests over turns of the event loop."""
+"""Spreads one key's work over turns of the event loop."""
 
 import asyncio
 from collections import deque
 
-# Starting a request costs about as much as reading this many bytes of its body.
-_REQUEST_WEIGHT = 4 * 1024
-_WEIGHT_PER_TURN = 64 * 1024
+# Work is weighed in the bytes that it reads. Even starting a request has a cost.
+_LEAST_WEIGHT = 4 * 1024
+WHOLE_TURN = 64 * 1024
 
 
 class Turnstile:
@@ -15,11 +15,11 @@ class Turnstile:
         self._weight = 0  # of those that have passed in this turn
         self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
 
-    async def enter(self, body_bytes: int) -> None:
-        loop, weight = asyncio.get_running_loop(), _REQUEST_WEIGHT + body_bytes
+    async def enter(self, size: int) -> None:
+        loop, weight = asyncio.get_running_loop(), _LEAST_WEIGHT + size
         if not self._weight:
             loop.call_soon(self._next_turn)
-        if self._weight < _WEIGHT_PER_TURN:
+        if self._weight < WHOLE_TURN:
             self._weight += weight
         else:
             turn = loop.create_future()
@@ -28,7 +28,7 @@ class Turnstile:
 
     def _next_turn(self) -> None:
         self._weight = 0
-        while self._waiting and self._weight < _WEIGHT_PER_TURN:
+        while self._waiting and self._weight < WHOLE_TURN:
             turn, weight = self._waiting.popleft()
             if not turn.cancelled():
                 turn.set_result(None)

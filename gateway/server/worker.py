@@ -26,8 +26,8 @@ from gateway.core.request import Json
 from gateway.protocol import Protocol
 from gateway.resources.crowd import Crowd
 from gateway.resources.process import tune_process
+from gateway.server.accepting import accept
 from gateway.server.channel import Channel
-from gateway.server.handshakes import accept_https
 from gateway.server.listening import BACKLOG, Listener, set_patience
 from gateway.server.reloading import Reloader
 from gateway.server.source import Version
@@ -69,17 +69,15 @@ class _Server(uvicorn.Server):
         self._hurry = asyncio.Event()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        if not (self._certificate and sockets):
-            return await super().startup(sockets)
+        assert sockets
         await super().startup([])
         protocol = partial(
             self._protocol, config=self.config, server_state=self.server_state, app_state={}
         )
-        accepting = accept_https(
+        accepting = accept(
             sockets[0], self._certificate, protocol, lambda: self._app.settings.upload_timeout
         )
         self._accepting = asyncio.create_task(accepting)
-        return None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit and sig == signal.SIGINT:  # a second Ctrl-C does not wait

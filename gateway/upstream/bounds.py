@@ -4,10 +4,11 @@ import asyncio
 
 from gateway.core.events import Token
 from gateway.core.request import BackendCall
+from gateway.resources.threads import take_turn
 from gateway.upstream.faults import too_large
 
 PIECE_BYTES = 16 * 1024  # of a stream, which are worked on before other requests get a turn
-_LEAST_BYTES = 4 * 1024 * 1024
+_LEAST_BYTES = 16 * 1024 * 1024
 _ENTRY_BYTES = 256  # of JSON for one token or alternative; the engines take up to about 150
 _ECHO_BYTES = 12  # for each character or id of a prompt, which some replies repeat
 _TEXT_BYTES = 4096  # for each token of a stream
@@ -53,4 +54,4 @@ class StreamLimits:
 async def give_way(size: int, is_idle: bool) -> None:
     """After a piece of a stream. One that floods with nothing to say gets little of the CPU."""
     if size == PIECE_BYTES:
-        await asyncio.sleep(_FLOOD_PAUSE if is_idle else 0)
+        await (asyncio.sleep(_FLOOD_PAUSE) if is_idle else take_turn(2 * size))

@@ -30,16 +30,16 @@ class Endless:
                 await asyncio.sleep(0.005)
 
 
-@pytest.mark.parametrize(("heavy", "running", "other"), [(100, 8, "other"), (7, 7, "greedy")])
-async def test_quick_work_passes_heavy_work_which_ends_with_its_callers(heavy, running, other):
+@pytest.mark.parametrize(("heavy", "busy", "other"), [(100, 8, "other"), (7, 7, "greedy")])
+async def test_quick_work_passes_heavy_work_which_ends_with_its_callers(heavy, busy, other):
     workshop, endless = Workshop(), Endless()
     tasks = [asyncio.create_task(workshop.lane("greedy").run(endless)) for _ in range(heavy)]
     try:
-        await endless.until_running(running)
+        await endless.until_running(busy)
         async with asyncio.timeout(DEADLINE):
             assert await workshop.lane(other).run(sum, [1, 2]) == 3
             assert await workshop.lane(None).run(sum, [3, 4]) == 7
-        assert len(endless.running) == running
+        assert len(endless.running) == busy
     finally:
         for task in tasks:
             task.cancel()

@@ -32,7 +32,7 @@ def _tokens(trick: str, count: int) -> list[Json]:
         return [*[tgi.token(100, "")] * (count - 1), _word()]
     if trick == "letters":
         return [tgi.token(100, "aaaa")] * count
-    return [tgi.token(100, " river" * 600) if trick == "bulk" else _word()] * count
+    return [tgi.token(100, " river" * 60) if trick == "bulk" else _word()] * count
 
 
 @cache

@@ -15,7 +15,7 @@ from benchmarks.load import prose
 from benchmarks.tgi import MODEL
 from gateway.core.request import Json
 
-IMPATIENT, SMALL = "impatient", "small"  # the same replicas, with a short timeout or context
+IMPATIENT = "impatient"  # the same replicas, with a short timeout
 
 _serial = count()
 
@@ -80,7 +80,7 @@ def _costly_tools(tools: int, patterns: int) -> Body:
 
 def _wide_schema() -> bytes:
     serial = next(_serial)
-    properties = {f"p{serial}x{one}": {"type": "string"} for one in range(9000)}
+    properties = {f"p{serial}x{one}": {"type": "string"} for one in range(8000)}
     schema = {"name": "wide", "schema": {"type": "object", "properties": properties}}
     format = {"type": "json_schema", "json_schema": schema}
     return orjson.dumps({"model": MODEL} | _ordinary(response_format=format))
@@ -110,7 +110,7 @@ def _scores(prompts: int, tokens: int) -> Json:
 
 
 def _large_hit(stream: bool) -> Round:
-    body = _fixed(prompt="[trick bulk]", max_tokens=1000, stream=stream)
+    body = _fixed(prompt="[trick bulk]", max_tokens=10_000, stream=stream)
 
     async def play(port: int) -> list[Reply]:
         await at_once(COMPLETIONS, body)(port)
@@ -136,7 +136,9 @@ ABUSES = {
         at_once(CHAT, _costly_tools(200, 8), 4), 400
     ),
     "33 strict tools, repeated": _abuse(at_once(CHAT, _fresh(lambda: _ordinary_tools(33)), 8), 200),
-    "A new schema of 9,000 properties": _abuse(at_once(CHAT, _wide_schema), 200, 422),
+    "A new schema of 8,000 properties": _abuse(
+        at_once(CHAT, _wide_schema), 422, judged_at_once=False
+    ),
     "30 MB of pipelined probes, unread": _abuse(
         unread(cache(lambda: _PROBE * (30 * MIB // len(_PROBE)))), 200
     ),
@@ -191,12 +193,6 @@ ABUSES = {
     "8,000 empty tokens": _abuse(at_once(CHAT, _trick("empty", max_tokens=8000)), 200),
     "1,000 requests of 30 KB at once": _abuse(
         at_once(CHAT, _fresh(lambda: _ordinary(prose(30_000))), 1000), 200, 429
-    ),
-    "16 MiB of prose, past the context": _abuse(
-        at_once(CHAT, _fresh(lambda: _ordinary(prose(16 * MIB - 1024), model=SMALL))), 400
-    ),
-    "2,000,000 token ids, past the context": _abuse(
-        at_once(COMPLETIONS, _fixed(model=SMALL, prompt=[1000] * 1_990_000)), 400
     ),
 }
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from benchmarks.client import KEY
 from benchmarks.fleet.abuse import abuser
 from benchmarks.fleet.abuse.bystander import bystander, percentile
-from benchmarks.fleet.abuse.inputs import ABUSES, IMPATIENT, REAL_INPUTS, SMALL
+from benchmarks.fleet.abuse.inputs import ABUSES, IMPATIENT, REAL_INPUTS
 from benchmarks.fleet.abuse.sending import ABUSER, LIMITED
 from benchmarks.fleet.findings import Findings
 from benchmarks.lab import MIB, Lab, Process
@@ -68,7 +68,7 @@ async def _start(lab: Lab, stdout: str) -> Process:
         {"name": "abuser", "key": ABUSER},
         {"name": "limited", "key": LIMITED, "tokens_per_minute": 20_000},
     ]
-    models = {MODEL: {}, IMPATIENT: {"total_timeout": 2}, SMALL: {"context_length": 8192}}
+    models = {MODEL: {}, IMPATIENT: {"total_timeout": 2}}
     gateway = lab.gateway(
         stdout=stdout,
         backends=[replica.url for replica in replicas],

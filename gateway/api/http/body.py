@@ -9,12 +9,15 @@ from pydantic_core import ErrorDetails
 
 from gateway.config.settings import Settings
 from gateway.core import large_json
+from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.request import Json
 
 T = TypeVar("T")
 
 _VALUES_PER_ITEM = 10  # a number costs far less than a string, list or object
+_NOT_MARKS = bytes(set(range(256)) - set(b'"{[,'))
+_SLICE_BYTES = 1024 * 1024
 _ITEM_BYTES, _VALUE_BYTES = 160, 48  # in memory, with the copies that validation makes
 
 
@@ -43,7 +46,8 @@ def parse_json(data: bytes, settings: Settings) -> Json:
         except UnicodeError:
             raise invalid(None, "The request body is broken UTF-16. Send it as UTF-8.") from None
     data = data.removeprefix(codecs.BOM_UTF8)
-    if _too_many_items(data, most := settings.max_json_items):
+    marks = _Marks(data)
+    if _too_many_items(data, marks, most := settings.max_json_items):
         raise invalid(
             None,
             f"The request body may hold at most {most} strings, lists and objects, "
@@ -56,37 +60,50 @@ def parse_json(data: bytes, settings: Settings) -> Json:
     if not isinstance(payload, dict):
         raise invalid(None, "The request body must be a JSON object.")
     limit = settings.max_json_depth
-    if _brackets(data) > limit:
+    if marks.brackets > limit:
         for name, value in payload.items():
             if deeper_than(value, limit - 1):
                 raise invalid(name[:100], f"{name[:100]}: JSON may nest at most {limit} deep.")
     return payload
 
 
+class _Marks:
+    """How many of JSON's marks a text has. Those inside strings count too."""
+
+    __slots__ = ("brackets", "commas", "quotes")
+
+    def __init__(self, data: bytes) -> None:
+        self.brackets = self.commas = self.quotes = 0
+        for start in range(0, len(data), _SLICE_BYTES):
+            checkpoint()
+            marks = data[start : start + _SLICE_BYTES].translate(None, _NOT_MARKS)
+            quotes, commas = marks.count(b'"'), marks.count(b",")
+            self.quotes += quotes
+            self.commas += commas
+            self.brackets += len(marks) - quotes - commas
+
+
 def parsed_size(data: bytes, settings: Settings) -> int:
-    """About how many bytes it will take once it has been read. Marks inside strings count too."""
-    items = min(settings.max_json_items, data.count(b'"') // 2 + _brackets(data))
-    values = min(settings.max_json_items * _VALUES_PER_ITEM, data.count(b","))
+    """About how many bytes it will take once it has been read."""
+    marks = _Marks(data)
+    items = min(settings.max_json_items, marks.quotes // 2 + marks.brackets)
+    values = min(settings.max_json_items * _VALUES_PER_ITEM, marks.commas)
     # One character outside Latin-1 makes every character of its string take 2 or 4 bytes.
     width = 1 if data.isascii() and b"\\u" not in data else 3
     return width * len(data) + _ITEM_BYTES * items + _VALUE_BYTES * values
 
 
-def _too_many_items(data: bytes, limit: int) -> bool:
+def _too_many_items(data: bytes, marks: _Marks, limit: int) -> bool:
     """Counted before parsing: millions of them would stall every other request for seconds."""
 
-    def over(strings: int, text: bytes) -> bool:
-        return strings + _brackets(text) > limit or text.count(b",") > _VALUES_PER_ITEM * limit
+    def over(strings: int, marks: _Marks) -> bool:
+        return strings + marks.brackets > limit or marks.commas > _VALUES_PER_ITEM * limit
 
-    if len(data) <= limit or not over(data.count(b'"') // 2, data):
+    if not over(marks.quotes // 2, marks):
         return False
     data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    strings = data.count(b'"') // 2
-    return strings > limit or over(strings, b"".join(data.split(b'"')[::2]))
-
-
-def _brackets(data: bytes) -> int:
-    return data.count(b"{") + data.count(b"[")
+    strings = _Marks(data).quotes // 2
+    return strings > limit or over(strings, _Marks(b"".join(data.split(b'"')[::2])))
 
 
 def _why_not_json(data: bytes, error: orjson.JSONDecodeError, settings: Settings) -> str:

@@ -17,6 +17,7 @@ from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.core.trace import Trace
 from gateway.resources.memory import Holding, Memory
+from gateway.resources.threads import take_turn
 from gateway.telemetry.report import Report
 
 if TYPE_CHECKING:
@@ -200,7 +201,7 @@ class Exchange:
             more = not last or start + _PIECE_BYTES < len(data)
             await self._send({"type": "http.response.body", "body": piece, "more_body": more})
             if more:
-                await asyncio.sleep(0)
+                await take_turn(0)
 
     async def fail(self, error: GatewayError, body: object) -> None:
         if self.streaming:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from gateway.api import fields
 from gateway.api.encoding import listed
-from gateway.api.fields import TokenId
+from gateway.api.fields import TokenIds
 from gateway.api.http.body import List, Whole, validate
 from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason
 from gateway.api.openai.logprobs import shown_tokens
@@ -24,7 +24,7 @@ Limit = Annotated[int, Field(ge=0, lt=2**31), Whole]
 
 class CompletionBody(ChoicesBody):
     prompt: Annotated[
-        str | List[str] | List[TokenId] | List[List[TokenId]], Field(union_mode="left_to_right")
+        str | List[str] | TokenIds | List[TokenIds], Field(union_mode="left_to_right")
     ]
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None

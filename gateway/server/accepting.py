@@ -1,0 +1,67 @@
+"""Accepts connections.
+
+The event loop's own way takes one in each turn, so a probe would wait for seconds behind a burst.
+It also puts no bound on unfinished TLS handshakes.
+"""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from gateway.core.garbage import drop_frames
+from gateway.server.tls import Certificate
+
+_PER_TURN = 64
+_MOST_UNFINISHED = 512  # a handshake holds about 60 KiB, and no key answers for it
+_PAUSE_SECONDS = 0.1
+
+
+async def accept(
+    listener: socket.socket,
+    certificate: Certificate | None,
+    protocol: Callable[[], asyncio.Protocol],
+    handshake_seconds: Callable[[], float],
+) -> NoReturn:
+    """Past the bound, the handshake that has taken longest is dropped. A new one always fits."""
+    loop = asyncio.get_running_loop()
+    unfinished: dict[asyncio.Task[None], None] = {}
+
+    async def connect(client: socket.socket) -> None:
+        context = certificate.context if certificate else None
+        seconds = handshake_seconds() if certificate else None
+        try:
+            await loop.connect_accepted_socket(
+                protocol, client, ssl=context, ssl_handshake_timeout=seconds
+            )
+        except (OSError, asyncio.CancelledError) as error:  # the transport has closed the socket
+            drop_frames(error)
+
+    listener.setblocking(False)
+    try:
+        while True:
+            for client in await _arrivals(listener):
+                if len(unfinished) >= _MOST_UNFINISHED:
+                    oldest = next(iter(unfinished))
+                    del unfinished[oldest]
+                    oldest.cancel()
+                task = asyncio.create_task(connect(client))
+                unfinished[task] = None
+                task.add_done_callback(lambda done: unfinished.pop(done, None))
+    finally:
+        for task in unfinished:
+            task.cancel()
+
+
+async def _arrivals(listener: socket.socket) -> list[socket.socket]:
+    try:
+        clients = [(await asyncio.get_running_loop().sock_accept(listener))[0]]
+    except OSError as error:  # as when no file descriptor is left
+        drop_frames(error)
+        await asyncio.sleep(_PAUSE_SECONDS)
+        return []
+    with suppress(OSError):  # nobody else is waiting
+        while len(clients) < _PER_TURN:
+            clients.append(listener.accept()[0])
+    return clients
