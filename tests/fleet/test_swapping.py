@@ -1,13 +1,14 @@
 """Settings are a value that can be swapped. Connections, queues and counters outlive it."""
 
 import asyncio
+import socket
 import weakref
 from contextlib import asynccontextmanager
 
 import httpx
 import pytest
 
-from gateway.app import Gateway
+from gateway.app import Gateway, NotAnswering
 from gateway.config.sources import settings_from
 from gateway.core.errors import SetupError
 from tests.support.backends.script import Gate
@@ -98,6 +99,16 @@ async def test_replicas_come_and_go(first, second):
             await app.apply(backends=backends, cache="off")
         assert {(await app.chat(str(number))).status_code for number in range(8)} == {200}
         assert (len(first.calls), len(second.calls)) == (0, 8)
+
+
+async def test_the_last_replica_that_works_stays_until_another_does(first):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        loading = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        async with running(name="a", backends=[first.url, loading]) as app:
+            with pytest.raises(NotAnswering):
+                await app.apply(name="a", backends=[loading])
+            assert (await app.chat()).status_code == 200
 
 
 async def test_a_keys_use_outlives_its_secret_and_its_limit(first):
