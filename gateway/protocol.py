@@ -16,7 +16,7 @@ _MAX_HEAD_BYTES = 128 * 1024
 _MAX_HEADERS = 256
 # The parser cannot be stopped inside what it is given, which might be thousands of requests.
 _SLICE_BYTES = 4 * 1024
-_SLICES_PER_TURN = 4
+_TURN_SECONDS = 0.0005
 _MOST_UNPARSED = 64 * 1024
 _HEADER_BYTES, _PIPELINED_BYTES = 150, 4096  # the objects of a header, and of a waiting request
 
@@ -70,9 +70,8 @@ class Protocol(HttpToolsProtocol):
 
     def _parse_some(self, data: bytes) -> None:
         is_much = len(data) > _SLICE_BYTES
-        slices = 0
-        while slices < _SLICES_PER_TURN:
-            slices += self._body_bytes is not None  # a head has a bound of its own
+        enough_at = monotonic() + _TURN_SECONDS
+        while True:
             size = (
                 _SLICE_BYTES if len(data) <= _SLICE_BYTES else max(_SLICE_BYTES, self._body_left())
             )
@@ -81,6 +80,8 @@ class Protocol(HttpToolsProtocol):
             if self.transport.is_closing():
                 return
             if self.pipeline or not data:
+                break
+            if self._body_bytes is not None and monotonic() > enough_at:  # a head is short
                 break
         if is_much and not self.pipeline and (data or self.arriving_since):
             self._wait_to_read()

@@ -31,4 +31,5 @@ def detached(error: E) -> E:
 def collect_rarely() -> None:
     """For a process of the gateway's own, once all that lives for good has been loaded."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    # A collection stalls every stream, so the young are taken in small lots and the old seldom.
+    gc.set_threshold(4000, 1, 500)

@@ -11,7 +11,7 @@ from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
 from gateway.core.messages import Reasoning
 from gateway.pipeline import footprint
-from gateway.pipeline.contract import Contract
+from gateway.pipeline.contract import contract_for
 from gateway.pipeline.job import ChoiceJob, Plan, Stage
 from gateway.resources.threads import in_thread
 
@@ -22,10 +22,10 @@ class Choices:
 
     async def __call__(self, plan: Plan) -> Deltas:
         request, options = plan.job.request, plan.job.model.options
-        contract = None
-        if request.format or request.tools:
-            contract = await in_thread(Contract, request.format, request.tools, request.choices)
-            plan.job.holding.add(contract.held_bytes)
+        contract = plan.contract
+        if contract is None and (request.format or request.tools):
+            contract = await in_thread(contract_for, request)
+            plan.job.holding.add(footprint.of_contract(contract))
         await plan.generation.start(contract.grammar if contract else None)
         plan.job.holding.add(footprint.of_choices(plan))
         if request.prefill != "no":

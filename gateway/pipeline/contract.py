@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gateway import grammar
 from gateway.core.events import Delta
-from gateway.core.request import Format, Json, Tools
+from gateway.core.request import Format, Json, Request, Tools
 from gateway.grammar.budget import Budget
 from gateway.grammar.calls import call_format
 from gateway.grammar.check import TOO_LONG, JsonCheck, RegexCheck
@@ -86,6 +86,12 @@ class Contract:
             if problem := self._check.problem(answer.text, cut):
                 return Breach(self._format.param, problem)
         return None
+
+
+def contract_for(request: Request) -> Contract | None:
+    if not (request.format or request.tools):
+        return None
+    return Contract(request.format, request.tools, request.choices)
 
 
 def _schemas(budget: Budget, format: Format | None, tools: Tools | None) -> dict[str, str]:

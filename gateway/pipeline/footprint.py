@@ -9,7 +9,8 @@ import sys
 from gateway.core.errors import invalid
 from gateway.core.generator import Extent
 from gateway.core.request import Chat, RawPrompt, Request
-from gateway.pipeline.job import ChoiceJob, Plan
+from gateway.pipeline.contract import Contract
+from gateway.pipeline.job import ChoiceJob, Job, Plan
 from gateway.resources.memory import mebibytes
 
 _CALL = 16 * 1024  # a connection, the cleaner and the frames of the stages
@@ -26,6 +27,10 @@ def of_prompts(plan: Plan) -> int:
     if not isinstance(plan.job.request.input, Chat):
         return 0
     return sum(map(sys.getsizeof, plan.generation.prompts))
+
+
+def of_contract(contract: Contract | None) -> int:
+    return contract.held_bytes if contract else 0
 
 
 def of_choices(plan: Plan) -> int:
@@ -63,10 +68,11 @@ def of_cache_entry(size: int, request: Request) -> int:
     return size * (2 if request.logprobs is None else 4)
 
 
-def refuse_long_echoes(plan: Plan) -> None:
+def refuse_long_echoes(job: Job) -> None:
     """Every choice repeats its prompt. The copies may add up to one more request body."""
-    request, most = plan.job.request, plan.job.settings.max_body_bytes
-    copies = (request.n - 1) * sum(map(_characters, plan.generation.prompts))
+    request, most = job.request, job.settings.max_body_bytes
+    prompts = () if isinstance(request.input, Chat) else request.input
+    copies = (request.n - 1) * sum(map(_characters, prompts))
     if copies > most:
         raise invalid(
             "echo",

@@ -67,6 +67,7 @@ class Plan(Struct):
     generation: Generation
     meter: UsageMeter  # where the generation counts its tokens
     cache_key: str | None  # None if the answer may not be cached
+    contract: Contract | None = None  # None until it is needed, and without a format or tools
     first_attempt: int = 0  # 1 when a shared stream has used up the first try at the format
     waited_until: float = 0  # when one of its choices last got a place
 

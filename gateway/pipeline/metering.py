@@ -8,6 +8,7 @@ from gateway.core.events import Deltas
 from gateway.core.generator import Extent
 from gateway.pipeline import footprint
 from gateway.pipeline.job import ChoiceJob, Plan, Stage
+from gateway.resources.threads import take_turn
 
 _GRAIN = 16 * 1024  # bytes; counting every token's would cost more than it tells
 
@@ -17,9 +18,7 @@ class WeighPrompts:
         self._next = next_stage
 
     def __call__(self, plan: Plan) -> Deltas:
-        if plan.job.request.echo:
-            footprint.refuse_long_echoes(plan)
-        plan.job.holding.add(footprint.of_prompts(plan))
+        plan.job.holding.add(footprint.of_prompts(plan) + footprint.of_contract(plan.contract))
         return self._next(plan)
 
 
@@ -34,6 +33,8 @@ class MeterAttempt:
 
     async def _weighed(self, choice: ChoiceJob, extent: Extent) -> Deltas:
         plan = choice.plan
+        if choice.attempt.index or choice.attempt.waited:  # many may start at the same moment
+            await take_turn(0)
         request, holding = plan.job.request, plan.job.holding
         call_bytes = footprint.of_call(extent)
         holding.add(call_bytes + footprint.of_prompt_in_reply(request, extent))

@@ -2,12 +2,16 @@
 
 from contextlib import aclosing
 
+from msgspec.structs import replace
+
 from gateway.cache.key import cache_key
 from gateway.core.errors import BackendFault
 from gateway.core.events import Deltas
 from gateway.core.garbage import drop_frames
 from gateway.core.generator import Generation
 from gateway.core.usage import UsageMeter
+from gateway.pipeline import footprint
+from gateway.pipeline.contract import contract_for
 from gateway.pipeline.job import Job, Plan, Stage
 from gateway.resources.threads import in_thread
 
@@ -18,13 +22,15 @@ class Prepare:
 
     def __call__(self, job: Job) -> Deltas:
         job.report.model = job.model.name
+        if job.request.echo:  # before the work on the cache key
+            footprint.refuse_long_echoes(job)
         plan = None if job.caller.large_body else _plan(job)
         return (
             self._next(plan) if plan and not plan.generation.may_adjust else self._slow(job, plan)
         )
 
     async def _slow(self, job: Job, plan: Plan | None) -> Deltas:
-        plan = plan or await in_thread(_plan, job)
+        plan = plan or await in_thread(_large_plan, job)
         if plan.generation.may_adjust:
             await _adjust(plan)
         async with aclosing(self._next(plan)) as deltas:
@@ -39,6 +45,12 @@ async def _adjust(plan: Plan) -> None:
     except BackendFault as error:  # the backend was to count, and a stored answer needs none
         drop_frames(error)
     plan.job.report.adjusted = plan.generation.adjusted
+
+
+def _large_plan(job: Job) -> Plan:
+    """Schemas that are past their budget are refused before the work on the prompt."""
+    contract = contract_for(job.request)
+    return replace(_plan(job), contract=contract)
 
 
 def _plan(job: Job) -> Plan:

@@ -11,6 +11,7 @@ from typing import TypeVar, TypeVarTuple
 
 from gateway.core.checkpoint import Abandoned, run_until
 from gateway.core.garbage import drop_frames
+from gateway.resources.pulse import Pulse
 from gateway.resources.turnstile import WHOLE_TURN, Turnstile
 
 T = TypeVar("T")
@@ -20,28 +21,33 @@ Arguments = TypeVarTuple("Arguments")
 _NEW_PER_KEY, _LONG_PER_KEY = 2, 6
 _THREADS = 32
 _LONG_SECONDS = 0.02
-_SLICE_SECONDS = 0.005
+_SLICE_SECONDS = 0.003
+_PAUSE_SECONDS = 4 * _SLICE_SECONDS  # after a slice, for each job that has had less
 
 
 class Lane:
     """One key's share of the threads. Its other work waits here, and delays no other key.
 
     Work that proves long makes way for new work, so that a quick job need not wait for a slow one.
-    The long jobs then take turns, and together run about as fast as one.
+    The jobs that have had the least CPU run most.
     """
 
-    def __init__(self, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, threads: ThreadPoolExecutor, pulse: Pulse) -> None:
+        self.pulse = pulse
         self.turnstile = Turnstile()  # for its work that stays on the event loop
         self._threads = threads
         self._turns = asyncio.Semaphore(_NEW_PER_KEY)
+        self.jobs: tuple[_Job, ...] = ()  # never changed in place, since threads read it
         self._long: set[_Job] = set()
         self._overdue: dict[_Job, None] = {}  # long too, but they still hold their turns
 
     async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         await self._turns.acquire()
         loop, job = asyncio.get_running_loop(), _Job(self)
+        self.jobs += (job,)
         watched = partial(run_until, job.abandoned, partial(work, *arguments), job.pace)
         result = loop.run_in_executor(self._threads, copy_context().run, watched)
+        self.pulse.watch()
         timer = loop.call_later(_LONG_SECONDS, self._note_long, job)
         result.add_done_callback(partial(self._end, job, timer))
         try:
@@ -50,12 +56,7 @@ class Lane:
             job.abandoned.set()
             del result  # it may hold an error, whose traceback holds this frame
 
-    @property
-    def long_jobs(self) -> int:
-        return len(self._long) + len(self._overdue)
-
     def _note_long(self, job: "_Job") -> None:
-        job.is_long = True
         self._overdue[job] = None
         self._make_way()
 
@@ -68,6 +69,8 @@ class Lane:
     def _end(self, job: "_Job", timer: asyncio.TimerHandle, result: "asyncio.Future[T]") -> None:
         """When the thread is free, which may be after its request has ended."""
         timer.cancel()
+        self.pulse.unwatch()
+        self.jobs = tuple(one for one in self.jobs if one is not job)
         if job in self._long:
             self._long.remove(job)
             self._make_way()
@@ -81,22 +84,24 @@ class Lane:
 class _Job:
     def __init__(self, lane: Lane) -> None:
         self.abandoned = threading.Event()
-        self.is_long = False
+        self.had = 0.0  # seconds of CPU
         self._lane = lane
+        self._began: float | None = None  # on its thread's clock
         self._slice_ends = 0.0
-        self._worked: float | None = None  # its thread's CPU time, at its last pause
 
     def pace(self) -> None:
         """It sleeps and does not wait, since it may hold a lock that the others need."""
-        if self._worked is None:
-            self._worked = thread_time()
-        elif self.is_long and monotonic() > self._slice_ends:
-            before, self._worked = self._worked, thread_time()
-            worked = min(self._worked - before, _LONG_SECONDS)
-            # After one long call of a library, the event loop has to catch up too.
-            turns = self._lane.long_jobs - 1 + (worked > 2 * _SLICE_SECONDS)
-            self.abandoned.wait(turns * worked)
-            self._slice_ends = monotonic() + _SLICE_SECONDS
+        if monotonic() < self._slice_ends:
+            return
+        if self._began is None:
+            self._began = thread_time()
+        else:
+            self.had = thread_time() - self._began
+            # Of two that are nearly level, neither pauses for the other.
+            behind = sum(one.had < self.had / 2 for one in self._lane.jobs)
+            self.abandoned.wait(behind * _PAUSE_SECONDS)
+            self._lane.pulse.give_way()
+        self._slice_ends = monotonic() + _SLICE_SECONDS
 
 
 class Workshop:
@@ -105,15 +110,17 @@ class Workshop:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "gateway-work")
         self._for_probes = ThreadPoolExecutor(1, "gateway-probe")
+        self._pulse = Pulse()
         self._lanes: dict[str | None, Lane] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def lane(self, key_name: str | None) -> Lane:
         """None is for probes."""
         if self._loop is not (loop := asyncio.get_running_loop()):  # as under a test client
-            self._loop, self._lanes = loop, {}
+            self._loop, self._lanes, self._pulse = loop, {}, Pulse()
         if key_name not in self._lanes:
-            self._lanes[key_name] = Lane(self._for_probes if key_name is None else self._threads)
+            threads = self._for_probes if key_name is None else self._threads
+            self._lanes[key_name] = Lane(threads, self._pulse)
         return self._lanes[key_name]
 
 

@@ -6,6 +6,7 @@ from collections import deque
 # Work is weighed in the bytes that it reads. Even starting a request has a cost.
 _LEAST_WEIGHT = 4 * 1024
 WHOLE_TURN = 64 * 1024
+_TURNS_OF_REST = 3  # after a whole one. A token takes as many from its backend to its client
 
 
 class Turnstile:
@@ -26,7 +27,10 @@ class Turnstile:
             self._waiting.append((turn, weight))
             await turn
 
-    def _next_turn(self) -> None:
+    def _next_turn(self, rested: int = 0) -> None:
+        if self._weight >= WHOLE_TURN and rested < _TURNS_OF_REST:
+            asyncio.get_running_loop().call_soon(self._next_turn, rested + 1)
+            return
         self._weight = 0
         while self._waiting and self._weight < WHOLE_TURN:
             turn, weight = self._waiting.popleft()

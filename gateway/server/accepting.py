@@ -13,7 +13,7 @@ from typing import NoReturn
 from gateway.core.garbage import drop_frames
 from gateway.server.tls import Certificate
 
-_PER_TURN = 64
+_PER_TURN, _HANDSHAKES_PER_TURN = 128, 16
 _MOST_UNFINISHED = 512  # a handshake holds about 60 KiB, and no key answers for it
 _PAUSE_SECONDS = 0.1
 
@@ -38,11 +38,12 @@ async def accept(
         except (OSError, asyncio.CancelledError) as error:  # the transport has closed the socket
             drop_frames(error)
 
+    most = _HANDSHAKES_PER_TURN if certificate else _PER_TURN
     listener.setblocking(False)
     try:
         while True:
-            for client in await _arrivals(listener):
-                if len(unfinished) >= _MOST_UNFINISHED:
+            for client in await _arrivals(listener, most):
+                if certificate and len(unfinished) >= _MOST_UNFINISHED:
                     oldest = next(iter(unfinished))
                     del unfinished[oldest]
                     oldest.cancel()
@@ -54,7 +55,7 @@ async def accept(
             task.cancel()
 
 
-async def _arrivals(listener: socket.socket) -> list[socket.socket]:
+async def _arrivals(listener: socket.socket, most: int) -> list[socket.socket]:
     try:
         clients = [(await asyncio.get_running_loop().sock_accept(listener))[0]]
     except OSError as error:  # as when no file descriptor is left
@@ -62,6 +63,6 @@ async def _arrivals(listener: socket.socket) -> list[socket.socket]:
         await asyncio.sleep(_PAUSE_SECONDS)
         return []
     with suppress(OSError):  # nobody else is waiting
-        while len(clients) < _PER_TURN:
+        while len(clients) < most:
             clients.append(listener.accept()[0])
     return clients

@@ -15,7 +15,7 @@ _TEXT_BYTES = 4096  # for each token of a stream
 _MOST_TEXT_BYTES = 128 * 1024 * 1024
 _UNKNOWN_LIMIT = 128 * 1024  # tokens
 _SPARE_TOKENS = 128 * 1024
-_FLOOD_PAUSE = 0.005
+_FLOOD_PAUSE = 0.025
 
 
 def reply_bytes(call: BackendCall) -> int:

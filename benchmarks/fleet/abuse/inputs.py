@@ -125,7 +125,8 @@ _WRITE = _tool("write", {"text": {"type": "string"}})
 _STOPS = ["a" * length + "b" for length in range(960, 1024)]
 _steady = _trick("steady", max_tokens=400)
 
-ABUSES = {
+# These are sent singly, and then all at once.
+TOGETHER = {
     "A prompt that crashes the engine": _abuse(
         at_once(CHAT, _fixed(messages=_saying("[trick crash]"), max_tokens=8)), 502, 503
     ),
@@ -136,17 +137,11 @@ ABUSES = {
         at_once(CHAT, _costly_tools(200, 8), 4), 400
     ),
     "33 strict tools, repeated": _abuse(at_once(CHAT, _fresh(lambda: _ordinary_tools(33)), 8), 200),
-    "A new schema of 8,000 properties": _abuse(
-        at_once(CHAT, _wide_schema), 422, judged_at_once=False
-    ),
     "30 MB of pipelined probes, unread": _abuse(
         unread(cache(lambda: _PROBE * (30 * MIB // len(_PROBE)))), 200
     ),
     "Pipelining clients that leave": _abuse(
         unread(lambda: message(CHAT, _steady()) * 50, 8, linger=0.3), 200
-    ),
-    "Bodies in one-byte chunks": _abuse(
-        unread(cache(lambda: _CHUNKED + b"1\r\na\r\n" * 10**6), 20), 404
     ),
     "16 long prompts, n of 128, echoed": _abuse(
         at_once(
@@ -163,7 +158,6 @@ ABUSES = {
         judged_at_once=False,
     ),
     "200 clients that do not read a 3.6 MB hit": _abuse(_large_hit(stream=False), 200, 429),
-    "The same, streamed": _abuse(_large_hit(stream=True), 200, 429),
     "Tokenizing 500,000 Chinese characters": _abuse(
         at_once("/tokenize", _fixed(inputs="鬱蒼森林" * 125_000), 2), 200, 429, judged_at_once=False
     ),
@@ -191,6 +185,17 @@ ABUSES = {
         at_once(CHAT, _trick("letters", max_tokens=8000, stop=_STOPS)), 200
     ),
     "8,000 empty tokens": _abuse(at_once(CHAT, _trick("empty", max_tokens=8000)), 200),
+}
+
+# These are sent only singly.
+ABUSES = TOGETHER | {
+    "A new schema of 8,000 properties": _abuse(
+        at_once(CHAT, _wide_schema), 422, judged_at_once=False
+    ),
+    "Bodies in one-byte chunks": _abuse(
+        unread(cache(lambda: _CHUNKED + b"1\r\na\r\n" * 10**6), 20), 404
+    ),
+    "200 clients that do not read a streamed hit": _abuse(_large_hit(stream=True), 200, 429),
     "1,000 requests of 30 KB at once": _abuse(
         at_once(CHAT, _fresh(lambda: _ordinary(prose(30_000))), 1000), 200, 429
     ),

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from benchmarks.client import KEY
 from benchmarks.fleet.abuse import abuser
 from benchmarks.fleet.abuse.bystander import bystander, percentile
-from benchmarks.fleet.abuse.inputs import ABUSES, IMPATIENT, REAL_INPUTS
+from benchmarks.fleet.abuse.inputs import ABUSES, IMPATIENT, REAL_INPUTS, TOGETHER
 from benchmarks.fleet.abuse.sending import ABUSER, LIMITED
 from benchmarks.fleet.findings import Findings
 from benchmarks.lab import MIB, Lab, Process
@@ -38,7 +38,7 @@ async def abuse(lab: Lab, quick: bool) -> Findings:
         for name in [] if quick else ABUSES:
             await _round(name, [name], _SINGLY_SECONDS, gateway, process, found, timed=True)
         seconds = _SINGLY_SECONDS if quick else _TOGETHER_SECONDS
-        await _round(ALL_AT_ONCE, [*ABUSES], seconds, gateway, process, found, timed=not quick)
+        await _round(ALL_AT_ONCE, [*TOGETHER], seconds, gateway, process, found, timed=not quick)
         dropped = await gateway.metric("gateway_log_lines_dropped_total")
         found.at_least("Log lines that were dropped, unread", dropped, 0 if quick else 1)
 
@@ -107,8 +107,8 @@ async def _round(
     }
     found.problems += [f"{label}: the other key got {failure}" for failure in seen.failures[:3]]
     for name, outcome in outcomes.items():
-        # Together they use up their key's memory, and the replicas that they break.
-        allowed = ABUSES[name].statuses | ({429} if len(names) > 1 else set())
+        # Together they use up their key's memory. A waiting stream's heartbeat sends a 200.
+        allowed = ABUSES[name].statuses | ({200, 429} if len(names) > 1 else set())
         if wrong := outcome.statuses.keys() - allowed:
             found.problems.append(f"{label}: {name} got {sorted(wrong)}")
     bounds = {

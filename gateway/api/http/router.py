@@ -14,7 +14,7 @@ from gateway.api.service import Service
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError
 from gateway.core.garbage import drop_frames
-from gateway.resources.threads import current_lane
+from gateway.resources.threads import current_lane, take_turn
 
 log = logging.getLogger("gateway")
 
@@ -42,6 +42,8 @@ class Router:
             self._open(exchange)
         try:
             route, key = self._accept(route, path, exchange)
+            if not route.probe:
+                await take_turn(0)
             if key and route.method == "POST":
                 await self._within_limits(route, exchange, key)
             else:
