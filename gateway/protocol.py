@@ -65,8 +65,12 @@ class Protocol(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         if self._unparsed or self.pipeline:
             self._keep_unparsed(self._unparsed + data)
-        else:
+        elif len(data) > _SLICE_BYTES:
             self._parse_some(data)
+        else:
+            self._parse(data)
+            if self.pipeline or self._head_bytes:
+                self._tell_crowd()
 
     def _parse_some(self, data: bytes) -> None:
         is_much = len(data) > _SLICE_BYTES

@@ -38,7 +38,7 @@ class FairQueue:
         self._shares: dict[str, Share] = {}
         self._contenders: dict[Share, None] = {}  # the shares that wait
         self._latest = self._before_latest = Share()  # the last two keys that called
-        self._usual_cost = 0.0
+        self._latest_usual_cost = 1.0  # for a key that has none of its own yet
 
     def arrive(self, key_name: str, priority: int) -> Share:
         share, now = self._shares.get(key_name), monotonic()
@@ -81,8 +81,8 @@ class FairQueue:
         share.held -= 1
         self.held -= 1
         if finished and tokens:
-            share.usual_cost = _blended(share.usual_cost, tokens)
-            self._usual_cost = _blended(self._usual_cost, tokens)
+            usual = share.usual_cost or tokens
+            self._latest_usual_cost = share.usual_cost = usual + _SMOOTHING * (tokens - usual)
         if finished or tokens > place.advance:
             share.used += tokens - place.advance
         if self._contenders:
@@ -120,14 +120,11 @@ class FairQueue:
 
     def _give(self, share: Share) -> Place:
         # Without an advance, one key would get all the places that come free at the same time.
-        advance = self._usual(share)
+        advance = share.usual_cost or self._latest_usual_cost
         share.used += advance
         share.held += 1
         self.held += 1
         return Place(share, advance)
-
-    def _usual(self, share: Share) -> float:
-        return share.usual_cost or self._usual_cost or 1
 
     def _may_grow(self, share: Share) -> bool:
         if share.held < self.size - self.size // _KEPT_FOR_OTHERS:
@@ -142,7 +139,7 @@ class FairQueue:
         """
         if rivals := [one for one in self._contenders if one.priority == share.priority]:
             first = min(rivals, key=_rank)
-            answer = self._usual(first)
+            answer = first.usual_cost or self._latest_usual_cost
             # One that has answers running may only be between two requests.
             credit = answer * (1 + 2 * self.size if share.held else 1)
             share.used = min(max(share.used, first.used - credit), first.used + answer)
@@ -156,7 +153,3 @@ class FairQueue:
 
 def _rank(share: Share) -> tuple[int, float, int]:
     return -share.priority, share.used, share.held
-
-
-def _blended(mean: float, value: float) -> float:
-    return mean + _SMOOTHING * (value - mean) if mean else value

@@ -36,10 +36,11 @@ def of_contract(contract: Contract | None) -> int:
 def of_choices(plan: Plan) -> int:
     """Before any is generated."""
     request = plan.job.request
-    workers = min(request.choices, plan.job.model.options.parallel_choices)
-    extents = map(plan.generation.extent, range(0, request.choices, request.n))
-    ids = sum([extent.ids for extent in extents])
-    return _TOKEN_ID * ids + _CHOICE * request.choices + _WORKER * workers
+    if (count := request.choices) == 1:
+        return _TOKEN_ID * plan.generation.extent(0).ids
+    workers = min(count, plan.job.model.options.parallel_choices)
+    ids = sum([plan.generation.extent(index).ids for index in range(0, count, request.n)])
+    return _TOKEN_ID * ids + _CHOICE * count + _WORKER * workers
 
 
 def of_call(extent: Extent) -> int:

@@ -8,6 +8,8 @@ from gateway.core.events import Deltas
 from gateway.pipeline.job import Job, Plan, Stage
 from gateway.telemetry.metrics import Metrics
 
+_ROOMY = 64
+
 
 class Queue:
     def __init__(self, next_stage: Stage[Plan], metrics: Metrics) -> None:
@@ -26,7 +28,9 @@ class Queue:
             try:
                 await deltas.aclose()
             finally:
-                queue.leave(place, plan.meter.total().total_tokens)
+                # Far from the limit nobody will wait, so the tokens need not be added up.
+                is_roomy = queue.size - queue.held > _ROOMY
+                queue.leave(place, 0 if is_roomy else plan.meter.total().total_tokens)
 
     async def _wait(self, job: Job, share: Share) -> Place:
         model, since = job.model, monotonic()

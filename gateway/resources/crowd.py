@@ -54,11 +54,15 @@ class Crowd:
 
     def holds(self, member: Member, received: int, unsent: int) -> None:
         """They are bounded apart, so that a flood of input cannot cut off the end of a reply."""
-        for pile, size in ((self._received, received), (self._unsent, unsent)):
-            if size > _USUAL_BYTES or pile.sizes:
-                pile.put(member, size)
-                while pile.total > _MOST_BYTES:
-                    self._evict(next(iter(pile.sizes)))
+        if received > _USUAL_BYTES or self._received.total:
+            self._put(self._received, member, received)
+        if unsent > _USUAL_BYTES or self._unsent.total:
+            self._put(self._unsent, member, unsent)
+
+    def _put(self, pile: "_Pile", member: Member, size: int) -> None:
+        pile.put(member, size)
+        while pile.total > _MOST_BYTES:
+            self._evict(next(iter(pile.sizes)))
 
     def forget(self, member: Member) -> None:
         self.busy(member)

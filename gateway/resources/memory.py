@@ -7,6 +7,7 @@ from gateway.core.errors import GatewayError
 # An account holds at most this many times what is left free. So one alone can take two thirds of
 # the budget, and however many fill it, the large ones are refused before the small ones.
 _HELD_PER_FREE = 2
+_BLOCK = 48 * 1024
 _NEARLY = 0.95
 _PUBLISHED_TO = 256 * 1024  # bytes
 
@@ -39,14 +40,17 @@ class Memory:
 
 
 class Holding:
-    """One request's bytes. They are given back when the last of its users has called `release`."""
+    """One request's bytes. They are given back when the last of its users has called `release`.
 
-    __slots__ = ("_account", "_budget", "_memory", "_users", "held")
+    It takes from the budget in blocks, so that an ordinary request goes there only once.
+    """
+
+    __slots__ = ("_account", "_budget", "_memory", "_taken", "_users", "held")
 
     def __init__(self, memory: Memory, budget: int) -> None:
         self._memory, self._account, self._budget = memory, Account(), budget
         self._users = 1
-        self.held = 0
+        self.held = self._taken = 0
 
     def belongs_to(self, key_name: str) -> None:
         """Before it holds anything."""
@@ -66,24 +70,29 @@ class Holding:
             raise _too_large(most) if self.held + size > _NEARLY * most else _full()
 
     def add(self, size: int) -> None:
-        self.check(size)
-        self._change(size)
+        if self.held + size > self._taken:
+            more = max(_BLOCK, self.held + size - self._taken)
+            self.check(more)
+            self._take(more)
+        self.held += size
 
     def remove(self, size: int) -> None:
-        self._change(-size)
+        self.held -= size
+        if self._taken - self.held > _BLOCK:
+            self._take(self.held - self._taken)
 
     def share(self) -> None:
         """For work that may outlive the request."""
         self._users += 1
 
     def release(self) -> None:
-        if self._users == 1:
-            self._change(-self.held)
+        if self._users == 1 and self._taken:
+            self._take(-self._taken)
         self._users -= 1
 
-    def _change(self, size: int) -> None:
-        if self._users and size:
-            self.held += size
+    def _take(self, size: int) -> None:
+        if self._users:
+            self._taken += size
             self._account.held += size
             self._memory.change(size)
 

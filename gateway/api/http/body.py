@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _VALUES_PER_ITEM = 10  # a number costs far less than a string, list or object
 _NOT_MARKS = bytes(set(range(256)) - set(b'"{[,'))
-_SLICE_BYTES = 1024 * 1024
+_SMALL_BYTES, _SLICE_BYTES = 2 * 1024, 1024 * 1024
 _ITEM_BYTES, _VALUE_BYTES = 160, 48  # in memory, with the copies that validation makes
 
 
@@ -46,8 +46,7 @@ def parse_json(data: bytes, settings: Settings) -> Json:
         except UnicodeError:
             raise invalid(None, "The request body is broken UTF-16. Send it as UTF-8.") from None
     data = data.removeprefix(codecs.BOM_UTF8)
-    marks = _Marks(data)
-    if _too_many_items(data, marks, most := settings.max_json_items):
+    if len(data) > (most := settings.max_json_items) and _too_many_items(data, most):
         raise invalid(
             None,
             f"The request body may hold at most {most} strings, lists and objects, "
@@ -60,7 +59,7 @@ def parse_json(data: bytes, settings: Settings) -> Json:
     if not isinstance(payload, dict):
         raise invalid(None, "The request body must be a JSON object.")
     limit = settings.max_json_depth
-    if marks.brackets > limit:
+    if len(data) > _SLICE_BYTES or data.count(b"{") + data.count(b"[") > limit:
         for name, value in payload.items():
             if deeper_than(value, limit - 1):
                 raise invalid(name[:100], f"{name[:100]}: JSON may nest at most {limit} deep.")
@@ -85,6 +84,8 @@ class _Marks:
 
 def parsed_size(data: bytes, settings: Settings) -> int:
     """About how many bytes it will take once it has been read."""
+    if len(data) <= _SMALL_BYTES:  # counting would cost more than it could find
+        return 4 * len(data)
     marks = _Marks(data)
     items = min(settings.max_json_items, marks.quotes // 2 + marks.brackets)
     values = min(settings.max_json_items * _VALUES_PER_ITEM, marks.commas)
@@ -93,12 +94,13 @@ def parsed_size(data: bytes, settings: Settings) -> int:
     return width * len(data) + _ITEM_BYTES * items + _VALUE_BYTES * values
 
 
-def _too_many_items(data: bytes, marks: _Marks, limit: int) -> bool:
+def _too_many_items(data: bytes, limit: int) -> bool:
     """Counted before parsing: millions of them would stall every other request for seconds."""
 
     def over(strings: int, marks: _Marks) -> bool:
         return strings + marks.brackets > limit or marks.commas > _VALUES_PER_ITEM * limit
 
+    marks = _Marks(data)
     if not over(marks.quotes // 2, marks):
         return False
     data = data.replace(b"\\\\", b"").replace(b'\\"', b"")

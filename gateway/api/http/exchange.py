@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import re
+from itertools import chain
 from time import monotonic
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -93,7 +94,7 @@ class Exchange:
     async def body(self) -> bytes:
         limit = self._settings.max_body_bytes
         size = int(self.headers.get(b"content-length", 0))
-        if size <= limit:
+        if LARGE_BODY_BYTES < size <= limit:
             self.holding.check(2 * size)  # it will be there as bytes, and once it has been read
         self.holding.add(_REQUEST_BYTES + _header_bytes(self._scope))
         loop = asyncio.get_running_loop()
@@ -234,7 +235,7 @@ class Exchange:
 
 
 def _header_bytes(scope: Scope) -> int:
-    return sum([len(name) + len(value) for name, value in scope["headers"]])
+    return sum(map(len, chain.from_iterable(scope["headers"])))
 
 
 def new_id() -> str:

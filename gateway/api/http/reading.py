@@ -12,6 +12,7 @@ from gateway.resources.threads import in_thread, take_turn
 
 T = TypeVar("T")
 
+_LIGHT_BYTES = 4 * 1024  # the turn that the router took covers this much
 _SIZED_INLINE_BYTES = 256 * 1024
 
 
@@ -19,7 +20,8 @@ async def read_json(exchange: Exchange, settings: Settings, read: Callable[[Json
     """`read` validates the JSON. It may be run in a thread."""
     body = await exchange.body()
     if len(body) <= LARGE_BODY_BYTES:
-        await take_turn(len(body))
+        if len(body) > _LIGHT_BYTES:
+            await take_turn(len(body))
         exchange.holding.add(parsed_size(body, settings))
         return read(parse_json(body, settings))
 
