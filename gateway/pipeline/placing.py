@@ -74,13 +74,23 @@ class TakePlace:
 class _Stay:
     """One attempt in one place."""
 
-    __slots__ = ("_in_use", "_place", "_places", "_usage", "_used_before", "deltas", "eviction")
+    __slots__ = (
+        "_in_use",
+        "_place",
+        "_places",
+        "_tally",
+        "_usage",
+        "_used_before",
+        "deltas",
+        "eviction",
+    )
 
     def __init__(
         self, choice: ChoiceJob, place: Place, generate: Stage[ChoiceJob], metrics: Metrics
     ) -> None:
         self._in_use = metrics.places_in_use(choice.plan.job.model.name)
-        self._in_use.inc()
+        self._tally = metrics.tally
+        self._tally.add(self._in_use, 1)
         self._places = choice.plan.job.model.places
         self._place: Place | None = place
         self._usage = choice.plan.meter.running(choice.attempt.index)
@@ -92,7 +102,7 @@ class _Stay:
         if self._place is not None:
             self._places.leave(self._place, self._usage.total_tokens - self._used_before, finished)
             self._place = None
-            self._in_use.dec()
+            self._tally.add(self._in_use, -1)
 
     def evict(self) -> None:
         """Its reader is away, so another task has to end the backend's call."""

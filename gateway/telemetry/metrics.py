@@ -20,6 +20,7 @@ from prometheus_client import (
 from gateway.core.errors import STATUS
 from gateway.telemetry.outlet import STDERR, STDOUT
 from gateway.telemetry.report import Report
+from gateway.telemetry.tally import Tally
 
 _SECONDS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _WITHDRAWN = -1  # workers share their series through files, from which none can be removed
@@ -32,6 +33,7 @@ class Metrics:
     """
 
     def __init__(self) -> None:
+        self.tally = Tally()  # for what every request changes
         self._registry = registry = CollectorRegistry(auto_describe=True)
         for collector in (GCCollector, PlatformCollector, ProcessCollector):
             collector(registry=registry)
@@ -126,27 +128,27 @@ class Metrics:
         self.count_places(model, None)
 
     def count_request(self, report: Report, seconds: float) -> None:
-        model, usage = report.model, report.usage
-        self._requests(report.route, model, report.status).inc()
+        model, usage, add = report.model, report.usage, self.tally.add
+        add(self._requests(report.route, model, report.status), 1)
         self._duration(report.route, model).observe(seconds)
         if report.error:
-            self._errors(model, report.error).inc()
+            add(self._errors(model, report.error), 1)
         if report.cache:
-            self._cache(model, report.cache).inc()
+            add(self._cache(model, report.cache), 1)
         if report.first_token is not None:
             self._first_token(model).observe(report.first_token - report.started)
         if usage.prompt_tokens or usage.completion_tokens:
-            self._tokens(model, "prompt").inc(usage.prompt_tokens)
-            self._tokens(model, "completion").inc(usage.completion_tokens)
+            add(self._tokens(model, "prompt"), usage.prompt_tokens)
+            add(self._tokens(model, "completion"), usage.completion_tokens)
             if key := report.caller:
-                self._key_tokens(key, model, "prompt").inc(usage.prompt_tokens)
-                self._key_tokens(key, model, "completion").inc(usage.completion_tokens)
+                add(self._key_tokens(key, model, "prompt"), usage.prompt_tokens)
+                add(self._key_tokens(key, model, "completion"), usage.completion_tokens)
         if report.cache in ("miss", "bypass"):  # any other request cost the backends nothing
             self._queue_wait(model).observe(report.queued)
             if usage.cached_tokens is not None:
                 uncached = max(0, usage.prompt_tokens - usage.cached_tokens)
-                self._prefix_cache(model, "hit").inc(usage.cached_tokens)
-                self._prefix_cache(model, "miss").inc(uncached)
+                add(self._prefix_cache(model, "hit"), usage.cached_tokens)
+                add(self._prefix_cache(model, "miss"), uncached)
 
     def collect(self) -> Iterable[Metric]:
         """Every worker's series, without the withdrawn ones."""

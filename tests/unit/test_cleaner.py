@@ -1,6 +1,7 @@
 """However the backend splits its tokens and batches them, the answer is the same."""
 
 import random
+from copy import copy
 
 import pytest
 
@@ -143,3 +144,28 @@ def test_a_run_of_opening_brackets_is_not_held_without_bound():
     run = one_by_one(*"<" * 100)
     assert run.text == "<" * 100
     assert len(run.sent[-1]) < 10
+
+
+def test_a_whole_reply_reads_as_its_tokens_do_one_by_one():
+    chance = random.Random(0)
+    odd = [Token(""), Token("<|"), Token("end|>"), Token(END, 1), Token("", 3), Token("x", span=3)]
+    odd += [Token("a", logprob=None), Token("<file>", special=True), Token("stop")]
+
+    def outcome(batches, stops, limit):
+        cleaner, text = Cleaner(MARKERS, stops, limit, keep_tokens=False), ""
+        try:
+            for step in [
+                *(Step([copy(one) for one in batch]) for batch in batches),
+                Step([], "eos"),
+            ]:
+                text += "" if cleaner.cause else "".join(part.text for part in cleaner.feed(step))
+        except GatewayError as error:
+            return error.code
+        return text, cleaner.cause, cleaner.count
+
+    for _ in range(500):
+        tokens = [Token(chance.choice([" la", "é", "b"])) for _ in range(chance.randrange(15, 30))]
+        for one in chance.sample(odd, chance.randrange(3)):
+            tokens.insert(chance.randrange(len(tokens) + 1), one)
+        rules = chance.choice([(), ("stop",), ("éé",)]), chance.choice([None, 16, 20, len(tokens)])
+        assert outcome([tokens], *rules) == outcome([[one] for one in tokens], *rules)

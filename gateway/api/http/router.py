@@ -81,14 +81,14 @@ class Router:
     def _open(self, exchange: Exchange) -> None:
         state = self._state
         state.open_requests.add(exchange)
-        state.metrics.in_flight.inc()
+        state.metrics.tally.add(state.metrics.in_flight, 1)
         if state.tracer is not None:
             exchange.span = state.tracer.begin(exchange.report, exchange.headers)
 
     def _close(self, exchange: Exchange, seconds: float) -> None:
         state = self._state
         state.open_requests.discard(exchange)
-        state.metrics.in_flight.dec()
+        state.metrics.tally.add(state.metrics.in_flight, -1)
         state.request_log.write(exchange.report, seconds, self._service.settings.log_format)
         if exchange.span is not None:
             exchange.span.end(exchange.report)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from operator import length_hint
+from operator import attrgetter, length_hint
 
 from gateway.core.errors import nan_output
 from gateway.core.events import Cause, Part, Step, Token, join_parts
@@ -20,6 +20,8 @@ _WORK_PER_TOKEN = 6
 _PLAIN_PER_TURN = 4096  # tokens that need no scanning
 _PIECE = 256
 _NO_TOKENS: Iterator[Token] = iter(())
+_MANY = 16  # tokens
+_TRAITS = attrgetter("text", "id", "logprob", "special", "span")
 
 
 class Cleaner:
@@ -86,7 +88,11 @@ class Cleaner:
         tokens = iter(step.tokens)
         token = None
         if len(step.tokens) <= _PLAIN_PER_TURN:
-            text, token = self._read_plain(tokens)
+            text = self._read_all_but_last(step.tokens) if len(step.tokens) > _MANY else ""
+            if text:
+                tokens = iter(step.tokens[-1:])
+            more, token = self._read_plain(tokens)
+            text += more
             if token is None and not step.end:  # as in most steps
                 return [Text(text)] if text else ()
             self._texts.append(text)
@@ -127,6 +133,19 @@ class Cleaner:
                 self._end(self._step_end)
             self.behind = self._unscanned
 
+    def _read_all_but_last(self, step_tokens: list[Token]) -> str:
+        """A shortcut for a whole reply: their text if `_read_plain` would take them all, or ""."""
+        tokens, alert = step_tokens[:-1], self._alert
+        if alert is None or self._pending is not None or self.count + len(tokens) > self._limit:
+            return ""
+        pieces, ids, logprobs, special, spans = zip(*map(_TRAITS, tokens), strict=True)
+        text = "".join(pieces)
+        usual = all(pieces) and not any(special) and None not in logprobs and {*spans} == {1}
+        if not (usual and alert.isdisjoint(text) and self._markers.specials.keys().isdisjoint(ids)):
+            return ""
+        self._note_plain(text, self.count + len(tokens))
+        return text
+
     def _read_plain(self, tokens: Iterator[Token]) -> tuple[str, Token | None]:
         """The text of the next tokens that nothing could cut or hold, and the token after them."""
         alert, specials, limit = self._alert, self._markers.specials, self._limit
@@ -142,12 +161,15 @@ class Cleaner:
             if self._pending is not None:
                 self._pending.tokens.append(token)
         if text:
-            self.count, self._spoke, self._inside_character = count, True, False
-            if self._pending is not None:
-                self._pending.read(len(text))
-            if self._said is not None:
-                self._said.add(text)
+            self._note_plain(text, count)
         return text, following
+
+    def _note_plain(self, text: str, count: int) -> None:
+        self.count, self._spoke, self._inside_character = count, True, False
+        if self._pending is not None:
+            self._pending.read(len(text))
+        if self._said is not None:
+            self._said.add(text)
 
     def _read(self, token: Token) -> None:
         if self.count >= self._limit:  # a backend may overshoot
