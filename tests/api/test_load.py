@@ -17,7 +17,7 @@ MIB = 1024 * 1024
 
 @pytest.fixture(scope="module")
 def running():
-    with serve(Tgi(), **PLAIN) as served:
+    with serve(Tgi(), **PLAIN, replica_concurrency=1000) as served:
         yield served
 
 

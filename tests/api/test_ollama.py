@@ -98,7 +98,7 @@ def test_an_image_tag_is_not_looked_up(fleet):
     assert served.complete("[img-0]").status == 400
 
 
-def test_a_long_grammar_gets_room_or_is_refused(fleet):
+def test_a_long_grammar_gets_room_or_is_loosened(fleet):
     def ask(count):
         fields = {
             f"n{n}": {"type": "integer", "minimum": 1, "maximum": 10**9} for n in range(count)
@@ -111,7 +111,9 @@ def test_a_long_grammar_gets_room_or_is_refused(fleet):
 
     answer, served = ask(100)
     assert answer.text == "{}" and len(json.dumps(served.backend.call.grammar)) > 100_000
-    assert ask(1000)[0].failure == (400, "unsupported_parameter")
+    answer, served = ask(1000)
+    assert answer.text == "{}" and served.backend.call.grammar
+    assert len(json.dumps(served.backend.call.grammar)) < 10**6
 
 
 def test_a_repetition_penalty_is_sent_once_every_runner_applies_it(fleet):

@@ -2,8 +2,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-pytest.register_assert_rewrite("tests.fleet.replicas")
-
 
 @pytest.fixture(params=[False, True], ids=["whole", "stream"])
 def stream(request):

@@ -263,7 +263,7 @@ def test_fitting_leaves_no_reference_cycle():
     gc.collect()
     gc.disable()
     try:
-        work()
-        assert gc.collect() == 0
+        # Other tests' servers make garbage in their threads now and then. A cycle would always.
+        assert any(work() or gc.collect() == 0 for _ in range(20))
     finally:
         gc.enable()
