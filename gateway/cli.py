@@ -31,6 +31,7 @@ from gateway.local import DEFAULT_MODEL, require_extra, with_local_engine
 from gateway.server.source import Source
 from gateway.server.tls import read_identity
 from gateway.telemetry.logs import configure_logging
+from gateway.telemetry.outlet import STDERR
 
 # These come first in the help. The rest are for tuning.
 _MAIN_FLAGS = (
@@ -47,6 +48,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except SetupError as error:
+            STDERR.flush()  # the log is written by a thread, and the error has to come last
             raise click.ClickException(str(error)) from None
 
 
