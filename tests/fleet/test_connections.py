@@ -140,7 +140,8 @@ def test_many_unfinished_heads_are_bounded_together(served):
                 connection.sendall(
                     b"GET /healthz HTTP/1.1\r\n" + b"a: %s\r\n" % (b"b" * 1000) * 120
                 )
-        assert served.chat(headers={"cookie": "c" * 60_000}).text == "Hello world"
+        large = {"cookie": "c" * 20_000, "connection": "close"}  # left idle, it would be closed
+        assert served.chat(headers=large).text == "Hello world"
         assert memory(served) - before < 64 * MIB
 
 

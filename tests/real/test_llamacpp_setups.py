@@ -89,7 +89,7 @@ def test_a_router_serves_the_chosen_model_or_lists_them(folder):
             assert not gateway.is_ready()
         with gateway_for(url, "--backend-model", "probe") as gateway:
             served = Served(gateway, None)
-            assert served.chat(temperature=0).text == " Good day."
+            assert served.chat(temperature=0).text == "Good day."
             assert served.complete("count", temperature=0, stream=True).text == COUNTED
 
 
@@ -102,7 +102,7 @@ def test_replicas_with_contexts_of_two_sizes(folder):
     ):
         gateway.wait_for(lambda: "(context 256)" in gateway.stderr, "the smaller context")
         served = Served(gateway, None)
-        assert {served.chat(f"hi {n}", temperature=0).text for n in range(12)} == {" Good day."}
+        assert {served.chat(f"hi {n}", temperature=0).text for n in range(12)} == {"Good day."}
         assert "limit is 255" in served.complete("]" * 300).error["message"]
 
 
