@@ -58,6 +58,9 @@ class Protocol(HttpToolsProtocol):
             self.cycle.on_response = lambda: None
 
     def evict(self) -> None:
+        self._unparsed = b""  # now, since hundreds more may arrive before it has closed
+        if self._running is None and self.headers:
+            self.headers.clear()
         self.transport.abort()
 
     def data_received(self, data: bytes) -> None:

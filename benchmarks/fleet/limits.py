@@ -55,7 +55,7 @@ def _past_limits(size: int) -> Iterator[tuple[str, Question]]:
     yield "2,049 choices", _refusal(COMPLETIONS, bad, prompt=["a"] * 683, n=3)
     yield "65 stops", _refusal(CHAT, bad, stop=[str(one) for one in range(65)])
     yield "A stop of 1,025 characters", _refusal(CHAT, bad, stop="a" * 1025)
-    yield "max_tokens past the context", _refusal(CHAT, long, max_tokens=SMALL_CONTEXT)
+    yield "max_tokens past the context", _refusal(COMPLETIONS, long, max_tokens=SMALL_CONTEXT)
     yield "A prompt past the context", _refusal(CHAT, long, **saying(" a" * SMALL_CONTEXT))
     yield "39,000 messages, past the context", _refusal(CHAT, long, messages=[_HELLO] * 39_000)
     yield "Over 200,000 JSON items", _refusal(CHAT, bad, metadata=[[]] * 200_000)

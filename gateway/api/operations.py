@@ -70,5 +70,6 @@ async def readiness(service: Service, exchange: Exchange, key: Key | None) -> No
 
 
 async def metrics(service: Service, exchange: Exchange, key: Key | None) -> None:
+    service.state.metrics.tally.apply()
     page = await in_thread(service.state.metrics.scrape)
     await exchange.respond(200, page, CONTENT_TYPE_PLAIN_0_0_4.encode())

@@ -14,10 +14,10 @@ class Tally:
     def add(self, metric: Counter | Gauge, amount: int) -> None:
         changes = self._changes
         if not changes:
-            asyncio.get_running_loop().call_soon(self._apply)
+            asyncio.get_running_loop().call_soon(self.apply)
         changes[metric] = changes.get(metric, 0) + amount
 
-    def _apply(self) -> None:
+    def apply(self) -> None:
         changes, self._changes = self._changes, {}
         for metric, amount in changes.items():
             metric.inc(amount)

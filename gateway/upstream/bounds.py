@@ -8,7 +8,7 @@ from gateway.resources.threads import take_turn
 from gateway.upstream.faults import too_large
 
 PIECE_BYTES = 16 * 1024  # of a stream, which are worked on before other requests get a turn
-_LEAST_BYTES = 16 * 1024 * 1024
+_LEAST_BYTES = 32 * 1024 * 1024
 _ENTRY_BYTES = 256  # of JSON for one token or alternative; the engines take up to about 150
 _ECHO_BYTES = 12  # for each character or id of a prompt, which some replies repeat
 _TEXT_BYTES = 4096  # for each token of a stream

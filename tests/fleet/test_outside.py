@@ -159,7 +159,7 @@ def test_a_reply_is_bounded_by_what_the_call_asked_for(models, stream, opening, 
     served.backend.opening, served.backend.piece = opening, piece
     answer = served.chat(stream=stream, max_tokens=100)
     assert "too large" in answer.error["message"]
-    assert served.backend.written < 32 * 2**20  # most of it in the sockets' buffers
+    assert served.backend.written < 64 * 2**20  # the bound, and the sockets' buffers
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it changes another process's limit")
