@@ -27,6 +27,7 @@ from gateway.core.errors import SetupError
 from gateway.core.generator import Generator
 from gateway.pipeline.job import ServedModel
 from gateway.raw.generator import RawGenerator
+from gateway.resources.cancelling import cancel_for_good
 from gateway.telemetry.metrics import Metrics
 
 _EXPOSED_HEADERS = [
@@ -186,11 +187,11 @@ class Gateway:
             finally:
                 self.state.request_log.flush()
                 for generator, watcher in self._watchers.items():
-                    watcher.cancel()
+                    cancel_for_good(watcher)
                     generator.close()
                 self._watchers.clear()
                 if redis:
-                    redis.cancel()
+                    cancel_for_good(redis)
                 if self.state.tracer:
                     self.state.tracer.flush()
 

@@ -17,6 +17,7 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from gateway.core.errors import SetupError
 from gateway.core.request import Json
+from gateway.resources.cancelling import cancel_for_good
 from gateway.server.channel import Channel
 from gateway.server.listening import Listener
 from gateway.server.reloading import Reloader
@@ -59,7 +60,7 @@ class _Supervisor:
                 tasks.create_task(self._keep_one(None if place else url))
             reloading = tasks.create_task(reloader.run(self))
             await self._stopping.wait()
-            reloading.cancel()
+            cancel_for_good(reloading)
 
     def _stop(self, sig: int) -> None:
         self._stopping.set()

@@ -24,6 +24,7 @@ from gateway.core.errors import SetupError
 from gateway.core.garbage import collect_rarely
 from gateway.core.request import Json
 from gateway.protocol import Protocol
+from gateway.resources.cancelling import cancel_for_good
 from gateway.resources.crowd import Crowd
 from gateway.resources.process import tune_process
 from gateway.server.accepting import accept
@@ -137,7 +138,7 @@ class Worker:
             self._socket = listener()
             set_patience(self._socket, app.settings)
             await _Server(app, self._certificate).serve([self._socket])
-            reloads.cancel()
+            cancel_for_good(reloads)
 
     async def attempt(self, version: Version, force: bool = False) -> None:
         try:

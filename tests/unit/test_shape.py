@@ -90,9 +90,10 @@ def test_uvicorn_is_capped_at_the_release_whose_internals_are_tested():
     assert f"{major}.{minor + 1}" not in wanted.specifier
 
 
-# Loads the one module that uses `re._parser`. It needs only the standard library.
+# Loads the one module that uses `re._parser`. Beside the standard library it needs only `spend`.
 PARSE = """
-import runpy, sys
+import runpy, sys, types
+sys.modules["gateway.grammar.work"] = types.SimpleNamespace(spend=lambda *steps: None)
 regex = runpy.run_path("gateway/grammar/regex.py", run_name="regex")
 for pattern in sys.argv[1:]:
     try:

@@ -2,10 +2,12 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 
 import pytest
 
 from gateway.core.checkpoint import checkpoint
+from gateway.resources.cancelling import cancel_for_good
 from gateway.resources.threads import Workshop
 from tests.support.waiting import DEADLINE
 
@@ -51,3 +53,16 @@ async def test_quick_work_passes_heavy_work_which_ends_with_its_callers(heavy, b
         for task in again:
             task.cancel()
     await endless.until_running(0)
+
+
+async def test_a_task_that_loses_a_cancellation_is_ended_all_the_same():
+    async def watch():
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        await asyncio.Future()
+
+    task = asyncio.create_task(watch())
+    await asyncio.sleep(0)
+    cancel_for_good(task)
+    await asyncio.wait([task], timeout=DEADLINE)
+    assert task.cancelled()
