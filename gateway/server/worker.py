@@ -34,12 +34,14 @@ from gateway.server.reloading import Reloader
 from gateway.server.source import Version
 from gateway.server.tls import Certificate
 from gateway.telemetry.logs import configure_logging
+from gateway.telemetry.outlet import STDERR
 
 log = logging.getLogger("gateway")
 
 # Longer than load balancers keep an idle connection, so that it is never closed under them.
 _KEEP_ALIVE_SECONDS = 75
 _LAST_CALL_SECONDS = 0.5
+_EXIT_SECONDS = 20  # after the last request, for all that is left to end
 _SUPERVISOR_SECONDS = 3
 _HTTPS_FILES = 4096  # half of them may be idle connections, which cost far more with TLS
 
@@ -105,14 +107,24 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(0.02)
         for transport in self._backed_up():
             transport.abort()
+        watchdog = threading.Timer(_EXIT_SECONDS, _leave_now)
+        watchdog.daemon = True
+        watchdog.start()
         if self._accepting:
-            self._accepting.cancel()
+            cancel_for_good(self._accepting)
             await asyncio.wait([self._accepting])
         await super().shutdown(sockets)
 
     def _backed_up(self) -> list[asyncio.Transport]:
         transports = (connection.transport for connection in self.server_state.connections)
         return [transport for transport in transports if transport.get_write_buffer_size()]
+
+
+def _leave_now() -> None:
+    """Every request has ended by now, so nothing is lost."""
+    log.warning("Some background work did not end in %d s; exiting without it", _EXIT_SECONDS)
+    STDERR.flush()
+    os._exit(0)
 
 
 class Worker:

@@ -155,6 +155,9 @@ class Deaths:
         # Deaths at one time count as one: the request was not passed on from one to the other.
         if visit.sent >= died_at or any(_coincide(visit, other) for other in record.deaths):
             return
+        if any((one.replica, one.death) == (visit.replica, died_at) for one in record.deaths):
+            return  # its repeats failed there too, but it is the same death
+        visit.death = died_at
         # A freeze and a crash have different causes.
         record.deaths = (*(one for one in record.deaths if one.hung == visit.hung), visit)
         record.settled_at = monotonic() + _SETTLE_SECONDS
