@@ -1,6 +1,5 @@
 """POST /v1/messages and /v1/messages/count_tokens, as Anthropic's SDK sees them."""
 
-import json
 import re
 
 import anthropic
@@ -11,6 +10,7 @@ from pydantic import TypeAdapter
 from tests.support.agents import ADD, bare_call, call, pieces, tools
 from tests.support.backends.script import NAN, Fault, Gate, Token
 from tests.support.backends.tgi import Tgi
+from tests.support.responses import named_events
 from tests.support.served import CHAT, PLAIN, serve, user
 from tests.support.wires import KEY, LIMITED_KEY, bearer
 
@@ -71,13 +71,10 @@ def said(message):
 
 
 def events_of(reply):
-    events = []
-    for block in filter(None, reply.split("\n\n")):
-        name, data = block.split("\n")
-        events.append(json.loads(data.removeprefix("data: ")))
-        assert name == f"event: {events[-1]['type']}"
-        if events[-1]["type"] not in ("ping", "error"):
-            EVENT.validate_python(events[-1], strict=True)
+    events = named_events(reply)
+    for event in events:
+        if event["type"] not in ("ping", "error"):
+            EVENT.validate_python(event, strict=True)
     return events
 
 

@@ -47,6 +47,18 @@ class Replicated(Served):
         for replica in self.replicas:
             replica.reset()
 
+    def warm(self):
+        """Chats until every replica has answered, and forgets those calls."""
+        self.forget()
+        texts = iter(range(10**6))
+
+        def all_answered():
+            self.chat(str(next(texts)))
+            return all(replica.calls for replica in self.replicas)
+
+        self.gateway.wait_for(all_answered, "an answer from every replica")
+        self.forget()
+
     def home_of(self, text="Hi", **fields):
         """The replica that answers this chat."""
         self.forget()

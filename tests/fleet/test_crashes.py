@@ -97,14 +97,7 @@ def well(models):
             for replica in served.replicas:
                 replica.revive()
             served.wait_for_healthy().forget()
-        texts = iter(range(10**6))
-
-        def all_warm():
-            served.chat(str(next(texts)))
-            return all(replica.calls for replica in served.replicas)
-
-        served.gateway.wait_for(all_warm, "an answer from every replica")
-        served.forget()
+        served.warm()
         return served
 
     return well

@@ -37,20 +37,8 @@ def models():
 def served(models, request):
     """Each replica has just answered, so no breaker is open."""
     model = models[request.param]
-    heal(model)
+    model.warm()
     return model
-
-
-def heal(model):
-    model.forget()
-    texts = iter(range(10**6))
-
-    def all_answered():
-        model.chat(str(next(texts)))
-        return all(replica.calls for replica in model.replicas)
-
-    model.gateway.wait_for(all_answered, "an answer from every replica")
-    model.forget()
 
 
 def play_model(served, pieces, breaks=()):
@@ -136,7 +124,7 @@ def test_the_token_limit_spans_both_replicas(served):
 def test_two_breaks_are_survived_and_a_third_is_an_error_event(served):
     play_model(served, [" la"] * 5, [(1, Fault.ERROR)] * 2)
     assert served.chat(stream=True).text == " la" * 5
-    heal(served)
+    served.warm()
     play_model(served, [" la"] * 5, [(1, Fault.ERROR)] * 3)
     answer = served.chat(stream=True)
     assert (answer.failure, answer.text_so_far) == ((200, "backend_error"), " la" * 3)

@@ -25,12 +25,18 @@ def check_open_response(response):
     open_responses.ResponseResource.model_validate_json(json.dumps(response), strict=True)
 
 
-def split_events(text):
+def named_events(text):
+    """Server-sent events whose names must be their data's types."""
     events = []
     for block in filter(None, text.split("\n\n")):
         name, data = block.split("\n")
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
+    return events
+
+
+def split_events(text):
+    events = named_events(text)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     return events
 
