@@ -16,6 +16,23 @@ class Reasoning(Struct, gc=False):
     text: str
 
 
+class Image(Struct, frozen=True, gc=False):
+    """A picture whose header has been read, and which is within the limits."""
+
+    media_type: str  # of the bytes themselves, whatever the caller called them
+    base64: str
+    width: int
+    height: int
+    digest: str  # the same for equal pictures, and for no others
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
+
+
+Content = Sequence[Text | Image]
+
+
 class ToolCall(Struct):
     id: str
     name: str
@@ -25,9 +42,10 @@ class ToolCall(Struct):
 class ToolResult(Struct):
     call_id: str | None
     text: str
+    content: Content = ()  # only if it has images: those and its text, in their order
 
 
-MessagePart = Text | Reasoning | ToolCall | ToolResult
+MessagePart = Text | Image | Reasoning | ToolCall | ToolResult
 
 
 class Message(Struct, frozen=True):
@@ -38,3 +56,13 @@ class Message(Struct, frozen=True):
     @property
     def text(self) -> str:
         return "".join([part.text for part in self.parts if isinstance(part, Text | ToolResult)])
+
+    @property
+    def images(self) -> list[Image]:
+        """In their order, with those of its results."""
+        return [
+            one
+            for part in self.parts
+            for one in (part.content if isinstance(part, ToolResult) else (part,))
+            if isinstance(one, Image)
+        ]

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from gateway.core.messages import Message
+from gateway.core.messages import Image, Message
 
 Json = dict[str, Any]
 
@@ -66,6 +66,10 @@ class Chat(Struct, frozen=True):
     variables: Json = field(default_factory=dict)  # for the chat template
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def is_long(self) -> bool:
