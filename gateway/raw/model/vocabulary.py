@@ -53,6 +53,7 @@ class Vocabulary:
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self._added = dict(self._tokenizer.added_tokens.items())
         self.specials = {id: token.content for id, token in self._added.items() if token.special}
+        self.added = frozenset(token.content for token in self._added.values())
         self.size: int = self._tokenizer.get_vocab_size()
         self._bytes: dict[int, bytes | None] = {}  # no larger than the vocabulary
         self._newline = self.encode("\n")
