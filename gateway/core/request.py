@@ -87,6 +87,7 @@ class Request(Struct, frozen=True):
     input: Chat | tuple[RawPrompt, ...]
     may_template: bool = False  # the model's settings may make the raw prompt a user turn
     truncate: int | None = None  # keep only so many tokens from the end of a raw prompt
+    suffix: str | None = None  # what follows the answer; the raw prompts are then text
     model: str | None = None
     stream: bool = False
     n: int = 1
@@ -106,7 +107,9 @@ class Request(Struct, frozen=True):
 
     @property
     def is_long(self) -> bool:
-        return isinstance(self.input, Chat) and self.input.is_long
+        if isinstance(self.input, Chat):
+            return self.input.is_long
+        return bool(self.suffix) and len(self.input) > 1  # each prompt gets a copy
 
     @property
     def choices(self) -> int:

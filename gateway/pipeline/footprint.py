@@ -24,7 +24,7 @@ _CHARACTERS_PER_ID = 8
 
 def of_prompts(plan: Plan) -> int:
     """Raw prompts are part of the body, and were counted with it."""
-    if not isinstance(plan.job.request.input, Chat):
+    if not (isinstance(plan.job.request.input, Chat) or plan.job.request.suffix):
         return 0
     return sum(map(sys.getsizeof, plan.generation.prompts))
 

@@ -74,7 +74,8 @@ def _resumable(prepared: Prepared, prompt: Prompt, limit: int | None) -> bool:
 async def _prompt(prepared: Prepared, encoder: Encoder, source: RawPrompt) -> Prompt:
     if prepared.request.truncate and isinstance(source, str):
         source = await encoder.truncated(source, prepared.request.truncate)
-    prompt = await encoder.prompt(source, rendered=isinstance(prepared.request.input, Chat))
+    rendered = isinstance(prepared.request.input, Chat) or bool(prepared.request.suffix)
+    prompt = await encoder.prompt(source, rendered)
     if prompt.ids == []:
         raise invalid("prompt", "The prompt is empty, and this model needs at least one token.")
     unbounded = prepared.request.max_tokens is None or is_ceiling(prepared)

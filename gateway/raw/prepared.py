@@ -13,7 +13,7 @@ from gateway.core.request import GREEDY_BELOW, Chat, RawPrompt, Request, Samplin
 from gateway.core.trace import Trace
 from gateway.raw.description import describe
 from gateway.raw.model.guard import unmark
-from gateway.raw.model.profile import Profile
+from gateway.raw.model.profile import Profile, for_infill
 from gateway.raw.prompt import render
 from gateway.upstream.dialects.base import Capabilities
 from gateway.upstream.replica import Replica
@@ -75,6 +75,10 @@ def prepare(request: Request, caller: Caller, profile: Profile) -> Prepared:
         if profile.dialect.facts.dropped:
             _refuse_unreadable(request, profile)
         prompts: tuple[RawPrompt, ...] = (render(profile, request.input, request.tools, shown),)
+    elif request.suffix:
+        profile = for_infill(profile)
+        assert profile.infill
+        prompts = profile.infill.prompts(request.input, request.suffix)
     else:
         prompts = request.input
     prepared = Prepared(
@@ -146,6 +150,8 @@ def _record(prepared: Prepared, trace: Trace) -> None:
     trace.prompts = list(prepared.prompts)
     if 0 < prepared.sampling.temperature < GREEDY_BELOW:
         trace.notes.append(f"Decoded greedily, because the temperature is below {GREEDY_BELOW}.")
+    if prepared.request.suffix and profile.sends_ids:
+        trace.prompts = [unmark(str(prompt)) for prompt in prepared.prompts]
     if not isinstance(chat, Chat):
         return
     if profile.sends_ids:

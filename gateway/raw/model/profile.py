@@ -11,6 +11,7 @@ import orjson
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import SetupError
 from gateway.core.request import Json
+from gateway.raw.infill import Infill, checked, find_infill
 from gateway.raw.model.files import ModelFiles, read_text
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, Guard
 from gateway.raw.model.recognition import Thinking, find_thinking, syntax_warning
@@ -78,6 +79,7 @@ class Profile:
     guard: Guard
     assistant_guard: Guard  # leaves think and call markers intact
     triggers: tuple[str, ...]  # prompt text that makes the backend fetch or expect media
+    infill: Infill | None  # None if the vocabulary has no fill-in-the-middle markers
     defaults: Json
     encoder_decoder: bool  # such a model cannot continue an answer that is added to its prompt
 
@@ -88,6 +90,13 @@ def carried_over(profile: Profile, options: ModelOptions) -> Profile | None:
     if any(getattr(options, name) != getattr(before, name) for name in _DESCRIBING):
         return None
     return replace(profile, backends=replace(profile.backends, options=options))
+
+
+def for_infill(profile: Profile) -> Profile:
+    """The profile for a request with a suffix, where the layout's markers count as its own."""
+    infill = checked(profile.infill, profile.tokenizing.vocabulary is not None)
+    extra_ends = (*profile.extra_ends, *sorted(infill.ends - profile.markers.ends))
+    return replace(profile, markers=infill.markers, guard=infill.guard, extra_ends=extra_ends)
 
 
 async def build_profile(
@@ -132,6 +141,7 @@ async def build_profile(
     # These are added only when they apply, so that other models keep their cache keys.
     identity += ["encoder-decoder"] * encoder_decoder + ["unchecked"] * (not options.nan_check)
     identity += ["unknown-tools"] * (options.on_unknown_tool == "pass")
+    added = {*files.specials.values(), *(files.vocabulary.added if files.vocabulary else ())}
     return Profile(
         name=backends.model_name,
         backends=backends,
@@ -155,6 +165,7 @@ async def build_profile(
         guard=Guard([*controls, *triggers], breaker),
         assistant_guard=Guard([*controls - chat_markers.parsed, *triggers], breaker),
         triggers=triggers,
+        infill=find_infill(added, markers, [*controls, *triggers], breaker),
         defaults=defaults,
         encoder_decoder=encoder_decoder,
     )
