@@ -5,14 +5,18 @@ more times the memory that it needs, and crashes the process if that is refused.
 """
 
 import re
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 import orjson
 
 from gateway.core.checkpoint import checkpoint
 
+T = TypeVar("T")
+
 LARGE_BYTES = 512 * 1024
+_SLICE = 256  # items of a long list that are encoded in one call
 _DEEPEST_SPLIT = 8  # each level scans all that is below it again
 _MARK = re.compile(rb"\S")
 _NOT_FLAT = re.compile(rb'["\[{]')
@@ -74,3 +78,24 @@ def encoded(value: object) -> orjson.Fragment:
     """Stands for the value inside a larger one, whose objects then need not all exist at once."""
     checkpoint()
     return orjson.Fragment(dumps(value))
+
+
+def encoded_items(items: Sequence[T], shape: Callable[[T], object], at_once: int = _SLICE) -> bytes:
+    """The JSON of each item's shape, with commas and without brackets."""
+    slices = []
+    for start in range(0, len(items), at_once):
+        checkpoint()
+        slices.append(orjson.dumps([*map(shape, items[start : start + at_once])])[1:-1])
+    return b",".join(slices)
+
+
+def as_list(runs: Iterable[bytes]) -> orjson.Fragment:
+    """One list, of runs that `encoded_items` made."""
+    return orjson.Fragment(b"[%s]" % b",".join(filter(None, runs)))
+
+
+def listed(items: Sequence[T], shape: Callable[[T], object], at_once: int = _SLICE) -> object:
+    """What encodes as the list of the items' shapes."""
+    if len(items) <= at_once:
+        return [*map(shape, items)]
+    return as_list([encoded_items(items, shape, at_once)])

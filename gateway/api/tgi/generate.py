@@ -6,13 +6,13 @@ import orjson
 from pydantic import Field
 
 from gateway.api import fields
-from gateway.api.encoding import listed
 from gateway.api.fields import ResponseFormat, Seed, Stop
 from gateway.api.http.body import Body, Whole, validate
 from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import BrokenOff, GatewayError, unsupported
 from gateway.core.events import Delta, Finish, Token
+from gateway.core.large_json import listed
 from gateway.core.request import Json, Request
 from gateway.telemetry.report import Report
 
