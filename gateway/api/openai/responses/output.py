@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import orjson
 
-from gateway.api.encoding import as_list, encoded_items
 from gateway.api.http.exchange import new_id
 from gateway.api.openai.logprobs import LogprobQueue, entry
 from gateway.api.openai.responses.custom_input import InputReader
 from gateway.api.openai.responses.tools import Target
 from gateway.api.wire import named_event
 from gateway.core.events import Delta, Token, ToolCallPart
+from gateway.core.large_json import as_list, encoded_items
 from gateway.core.messages import Reasoning, Text
 from gateway.core.request import Json
 
