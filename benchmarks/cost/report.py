@@ -4,6 +4,8 @@ from statistics import median
 
 from benchmarks.cost.sections import (
     ADDED_LATENCY,
+    AGENT_CPU,
+    CHAT_CPU,
     HELD_MEMORY,
     HIT_CPU,
     LOADED_MEMORY,
@@ -38,12 +40,18 @@ def budgets(figures: Figures) -> list[tuple[str, float, float]]:
         samples = figures.get(figure, {}).get(name)
         return median(samples) * times if samples else None
 
-    shares = (("twice", "relay", 2), ("twice", "smg", 2), ("a fifteenth of", "litellm", 1 / 15))
+    shares = (
+        ("twice", "relay", 2),
+        ("1.25 times", "smg", 1.25),
+        ("a fifteenth of", "litellm", 1 / 15),
+    )
     every = [
         (f"{figure}: at most {share} {name}'s", of(figure), of(figure, name, times))
         for figure in (REQUEST_CPU, TOKEN_CPU)
         for share, name, times in shares
     ]
+    for figure in (AGENT_CPU, CHAT_CPU):
+        every.append((f"{figure}: at most 1.5 times smg's", of(figure), of(figure, "smg", 1.5)))
     hit = f"{HIT_CPU}: from memory, at most smg's per request"
     every.append((hit, of(HIT_CPU, "memory"), of(REQUEST_CPU, "smg")))
     every.append((f"{ADDED_LATENCY}: under 1", of(ADDED_LATENCY), 1))

@@ -5,14 +5,16 @@ import itertools
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from math import ceil
 from statistics import quantiles
 from time import perf_counter
 
 from benchmarks.answers import expect
 from benchmarks.client import Client, Failure, fetch
+from benchmarks.cost.agents import agent_session, chat_session
 from benchmarks.cost.subjects import SUBJECTS
 from benchmarks.lab import Lab, Process
-from benchmarks.load import TOKENS, Question, closed_loop, hold_streams, question
+from benchmarks.load import TOKENS, Question, closed_loop, hold_streams, question, side_by_side
 
 # A row's name, and a value for some of its figures. Each round gives another sample.
 Samples = AsyncIterator[tuple[str, dict[str, float]]]
@@ -20,6 +22,8 @@ Samples = AsyncIterator[tuple[str, dict[str, float]]]
 REQUEST_CPU = "CPU per request, µs"
 TOKEN_CPU = "CPU per token, µs"
 HIT_CPU = "CPU per hit, µs"
+AGENT_CPU = "Agent session to 100 KB, ms"
+CHAT_CPU = "Chat to 100 KB, ms"
 ADDED_LATENCY = "Added latency p50, ms"
 LOADED_MEMORY = "Memory under load, MiB"
 HELD_MEMORY = "Memory with 2,000 streams, MiB"
@@ -143,6 +147,22 @@ async def prompts(bench: Bench) -> Samples:
             yield name, {f"{label}, ms": round.cpu_us / 1000}
 
 
+async def agents(bench: Bench) -> Samples:
+    """CPU per request of an agent's size: 4 callers; sessions grow by 2 KB a turn"""
+    loads: dict[str, tuple[Callable[[], list[Question]], int]] = {
+        AGENT_CPU: (partial(agent_session, 10**5), 2),
+        CHAT_CPU: (partial(chat_session, 10**5), 2),
+        "New 50 KB with 20 tools, ms": (lambda: agent_session(50_000)[-1:], 30),
+    }
+    for server in bench.subjects.values():  # the gateway learns its template's habits once
+        await side_by_side(server, [agent_session(10**5)[::10]])
+    for name, server in bench.turns(bench.subjects):
+        for figure, (session, count) in loads.items():
+            each = range(ceil(count * bench.scale))
+            callers = [[asked for _ in each for asked in session()] for _ in range(4)]
+            yield name, {figure: (await side_by_side(server, callers)).cpu_us / 1000}
+
+
 async def workers(bench: Bench) -> Samples:
     """The gateway's workers: 32 callers, who share the machine's cores with them"""
     servers = {
@@ -177,6 +197,6 @@ async def footprint(bench: Bench) -> Samples:
 
 SECTIONS: dict[str, Callable[[Bench], Samples]] = {
     section.__name__: section
-    for section in (requests, streams, latency, cache, prompts, workers, footprint)
+    for section in (requests, streams, latency, cache, prompts, agents, workers, footprint)
 }
 GATEWAY_ONLY = ("cache", "workers")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 import orjson
@@ -84,8 +85,8 @@ def _from_pypi(name: str) -> None:
     stamp.write_text(PINS[name])
 
 
-def _gateway(lab: Lab, backend: Process) -> Process:
-    return lab.gateway(backends=backend.url)
+def gateway(lab: Lab, backend: Process, **settings: Any) -> Process:
+    return lab.gateway(backends=backend.url, **settings)
 
 
 def _relay(lab: Lab, backend: Process) -> Process:
@@ -124,7 +125,7 @@ def _litellm(lab: Lab, backend: Process) -> Process:
 
 
 SUBJECTS: dict[str, Callable[[Lab, Process], Process]] = {
-    "gateway": _gateway,
+    "gateway": gateway,
     "relay": _relay,
     "nginx": _nginx,
     "smg": _smg,

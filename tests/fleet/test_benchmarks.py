@@ -86,16 +86,19 @@ def test_a_stream_outlives_a_real_engine(benchmark):
 
 
 def test_the_cost_benchmark_runs(benchmark, tmp_path):
-    only = ["--only", "requests", "--only", "streams", "--only", "latency", "--only", "cache"]
+    only = ["--only", "requests,streams,latency", "--only", "cache,agents"]
     figures = benchmark("cost", *only, "--chart", tmp_path / "chart.svg")["figures"]
     assert set(figures[sections.REQUEST_CPU]) == set(figures[sections.TOKEN_CPU])
+    assert (
+        set(figures[sections.AGENT_CPU]) == set(figures[sections.CHAT_CPU]) == {"gateway", "relay"}
+    )
     assert set(figures[sections.HIT_CPU]) == {"memory", "Redis"}
     assert figures[sections.LOADED_MEMORY]["gateway"][0] < 150
     assert len(ElementTree.parse(tmp_path / "chart.svg").findall("{*}path")) == 4
 
 
 def test_budgets_compare_medians_of_the_subjects_that_ran():
-    samples = {"gateway": [500, 900, 510], "smg": [250], "litellm": [15_000]}
+    samples = {"gateway": [500, 900, 510], "smg": [400], "litellm": [15_000]}
     judged = report.budgets({sections.REQUEST_CPU: samples})
     assert [(ours, round(most)) for _, ours, most in judged] == [(510, 500), (510, 1000)]
 
