@@ -6,7 +6,6 @@ import orjson
 from pydantic import Field
 
 from gateway.api import fields
-from gateway.api.encoding import listed
 from gateway.api.fields import Limit, template_variables
 from gateway.api.http.body import List, Whole, validate
 from gateway.api.http.exchange import new_id
@@ -17,6 +16,7 @@ from gateway.api.openai.tools import parse_functions, parse_tools
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
 from gateway.core.events import Delta, Finish, Part, Token, ToolCallPart
+from gateway.core.large_json import listed
 from gateway.core.messages import Text
 from gateway.core.request import Chat, Json, Request, Tools
 from gateway.telemetry.report import Report

@@ -7,7 +7,6 @@ from typing import Annotated, ClassVar
 import orjson
 from pydantic import Field
 
-from gateway.api.encoding import listed
 from gateway.api.fields import ResponseFormat, Seed, Stop
 from gateway.api.http.body import Body, Whole
 from gateway.api.http.exchange import new_id
@@ -16,6 +15,7 @@ from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.events import Delta, Finish
+from gateway.core.large_json import listed
 from gateway.core.request import Json
 from gateway.core.version import __version__
 from gateway.telemetry.report import Report
