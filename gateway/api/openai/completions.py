@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from gateway.api import fields
-from gateway.api.encoding import listed
 from gateway.api.fields import TokenIds
 from gateway.api.http.body import List, Whole, validate
 from gateway.api.openai.common import ChoicesBody, ChoicesWire, finish_reason
@@ -16,6 +15,7 @@ from gateway.api.openai.logprobs import shown_tokens
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid
 from gateway.core.events import Delta, Token
+from gateway.core.large_json import listed
 from gateway.core.request import Json, RawPrompt, Request
 from gateway.telemetry.report import Report
 
