@@ -12,9 +12,11 @@ from huggingface_hub import cached_assets_path
 
 from gateway.core.errors import SetupError
 from gateway.local import choice
+from gateway.local.description import Unconvertible
+from gateway.local.encoder import FILES, Encoder, describe_encoder
 from gateway.local.stores import FileSource, Folder, Repository
 
-# Raise this when convert.py's output changes, so that models are converted again.
+# Raise this when the converter's output changes, so that models are converted again.
 _CONVERTER_VERSION = 1
 _DESCRIPTIONS = (
     "config.json",
@@ -24,6 +26,7 @@ _DESCRIPTIONS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    *FILES,
 )
 _HUB_URL = re.compile(
     r"(?:https://)?(?:huggingface|hf)\.co/([^/]+/[^/?]+)"
@@ -38,6 +41,7 @@ class LocalWeights:
     name: str
     gguf: Path
     tokenizer: Path | None
+    encoder: Encoder | None = None  # only of a model that was converted here
 
 
 def find_model(source: str) -> LocalWeights:
@@ -90,7 +94,11 @@ def _from_store(store: FileSource, wanted: str | None) -> LocalWeights:
     if "config.json" not in descriptions:
         raise SetupError(f"{store.name!r} holds no model that llama.cpp can run. {_NAME_A_GGUF}")
     folder = store.fetch(descriptions)
-    return LocalWeights(store.name, _converted(store, folder), folder if has_tokenizer else None)
+    try:
+        encoder, gguf = describe_encoder(folder), _converted(store, folder)
+    except Unconvertible as reason:
+        raise SetupError(f"{store.name!r} cannot be converted: {reason}. {_NAME_A_GGUF}") from None
+    return LocalWeights(store.name, gguf, folder if has_tokenizer or encoder else None, encoder)
 
 
 def _matching(store: FileSource, patterns: tuple[str, ...]) -> list[str]:
@@ -138,7 +146,5 @@ def _convert(store: FileSource, folder: Path, target: Path) -> None:
         with unfinished.open("rb") as written:
             os.fsync(written.fileno())
         unfinished.replace(target)
-    except convert.Unconvertible as reason:
-        raise SetupError(f"{store.name!r} cannot be converted: {reason}. {_NAME_A_GGUF}") from None
     finally:
         unfinished.unlink(missing_ok=True)

@@ -9,10 +9,9 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
-from gateway.core.errors import SetupError
 from gateway.local import DEFAULT_MODEL
-from gateway.local.weights import find_model
-from tests.support.programs import program, unavailable
+from tests.support.programs import program
+from tests.support.weights import real_weights
 
 SLOTS = 2
 CONTEXT = 1024
@@ -31,13 +30,7 @@ sys.stdin.read()
 
 @pytest.fixture(scope="session")
 def real_model():
-    try:
-        return find_model(DEFAULT_MODEL)
-    except SetupError as error:
-        # Only a failed download is the machine's fault. A failed conversion is a bug.
-        if "cannot be converted" in str(error):
-            raise
-        unavailable(f"the real model is not available: {error}")
+    return real_weights(DEFAULT_MODEL)
 
 
 @pytest.fixture(scope="session")
