@@ -1,6 +1,6 @@
 """What a request's key and headers decide, apart from its body."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
 from msgspec import Struct, field
 
@@ -8,6 +8,15 @@ from gateway.core.calls import Calls
 from gateway.core.trace import Trace
 
 CacheMode = Literal["use", "refresh", "bypass"]
+
+
+class Budget(Protocol):
+    """A request's share of the memory."""
+
+    def add(self, size: int) -> None:
+        """Raises if so many more bytes do not fit."""
+
+    def remove(self, size: int) -> None: ...
 
 
 class Caller(Struct):
@@ -22,3 +31,4 @@ class Caller(Struct):
     trace: Trace | None = None  # filled in when the request is to be explained
     calls: Calls = field(default_factory=Calls)  # the report's, for the generator to add to
     conduct: object = None  # what the request has done to replicas, also for its fallback to know
+    budget: Budget | None = None  # for what a generator holds, such as an image's pixels

@@ -17,13 +17,12 @@ class Reasoning(Struct, gc=False):
 
 
 class Image(Struct, frozen=True, gc=False):
-    """A picture whose header has been read, and which is within the limits."""
+    """A picture as the caller sent it. `media/decoding.py` finds out whether it is whole."""
 
     media_type: str  # of the bytes themselves, whatever the caller called them
     base64: str
-    width: int
-    height: int
-    digest: str  # the same for equal pictures, and for no others
+    digest: str  # the same for equal files, and for no others
+    param: str  # its place in the request, for errors
 
     @property
     def url(self) -> str:

@@ -1,0 +1,1 @@
+"""Images in a request: reading them, their limits, and the check that they are whole."""
