@@ -83,6 +83,7 @@ def _operation(route: Route, keyed: bool) -> Json:
     generates = route.body is not None and "stream" in route.body.model_fields
     generates &= not route.path.endswith("/input_tokens")  # it takes the body of one that does
     streams = generates and not route.path.endswith("/compact")
+    is_cached = generates or route.path in ("/v1/embeddings", "/v1/rerank")
     kinds = [route.reply_type, *["text/event-stream"] * streams]
     in_path = [
         {"name": name, "in": "path", "required": True, "schema": _TEXT}
@@ -92,11 +93,11 @@ def _operation(route: Route, keyed: bool) -> Json:
         "operationId": "_".join(re.findall(r"\w+", f"{route.method.lower()} {route.path}")),
         "summary": route.summary,
         "security": [{name: []} for name in _KEYS] if keyed and not route.probe else [],
-        "parameters": in_path + _CACHE_HEADERS * generates,
+        "parameters": in_path + _CACHE_HEADERS * is_cached,
         "responses": {
             "200": {
                 "description": "Success.",
-                "headers": _REQUEST_ID | (_ANSWER_HEADERS if generates else {}),
+                "headers": _REQUEST_ID | (_ANSWER_HEADERS if is_cached else {}),
                 "content": {kind: {} for kind in kinds},
             },
             "default": {

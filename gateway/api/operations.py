@@ -34,6 +34,8 @@ def _context(model: ServedModel) -> int | None:
     generator = model.generator
     if isinstance(generator, RawGenerator) and generator.profile:
         return generator.profile.context
+    if isinstance(generator, RawGenerator) and generator.vectors:
+        return generator.vectors.context
     return model.options.context_length
 
 

@@ -21,6 +21,8 @@ from gateway.api.service import Service
 from gateway.api.status import status
 from gateway.api.tgi import generate as tgi
 from gateway.api.tgi.info import info
+from gateway.api.vectors.embeddings import EmbeddingsBody, embeddings
+from gateway.api.vectors.rerank import RerankBody, rerank
 from gateway.config.settings import Key, Settings
 from gateway.resources.threads import in_thread
 
@@ -58,6 +60,8 @@ ROUTES = [
     _post("/v1/responses/compact", "Sum a conversation up", _compact, ResponsesBody),
     _anthropic("/v1/messages", "Answer a chat, as Anthropic does", _message, MessagesBody),
     _anthropic("/v1/messages/count_tokens", "Count a chat's prompt", _count_message, CountBody),
+    _post("/v1/embeddings", "Turn texts into vectors", embeddings, EmbeddingsBody),
+    _post("/v1/rerank", "Order documents by their relevance to a query", rerank, RerankBody),
     _get("/v1/models", "List the models", operations.list_models),
     _get("/v1/models/{id}", "Show a model", operations.show_model),
     *(

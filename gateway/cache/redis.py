@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NoReturn
@@ -82,12 +83,40 @@ class RedisLink:
 
     async def run(self, *command: str | bytes | float) -> Any:
         """The command's result, or None if Redis is away or refuses it."""
+        return await self._attempt(lambda client: client.execute_command(*command), command)
+
+    async def get_many(self, keys: Sequence[str]) -> list[bytes | None] | None:
+        def read(client: Any) -> Any:
+            return (client.mget_nonatomic if isinstance(client, RedisCluster) else client.mget)(
+                keys
+            )
+
+        values: list[bytes | None] | None = await self._attempt(read, ("GET", keys[0]))
+        return values
+
+    async def run_many(self, commands: Sequence[Command]) -> None:
+        """In one exchange with each shard."""
+
+        async def send(client: Any) -> None:
+            pipeline = client.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            # If the client raised it, the error would quote the command's value.
+            for result in await pipeline.execute(raise_on_error=False):
+                if isinstance(result, _FAILURES):
+                    return self._note(result, commands[0])
+            return None
+
+        await self._attempt(send, commands[0])
+
+    async def _attempt(self, work: Callable[[Any], Awaitable[Any]], command: Command) -> Any:
+        """`command` stands for the work, if Redis refuses it."""
         if not (self._answers and await self._take_turn()):
             return None
         try:
             if self._answers:
                 async with asyncio.timeout(self._timeout):
-                    return await self._client.execute_command(*command)
+                    return await work(self._client)
         except _FAILURES as error:
             self._note(error, command)
         finally:

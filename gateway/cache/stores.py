@@ -1,6 +1,8 @@
 """Where answers are kept. A store never fails: what it cannot do is a miss."""
 
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol
 
@@ -8,10 +10,17 @@ if TYPE_CHECKING:  # the Redis client is loaded only when it is used
     from gateway.cache.redis import RedisLink
 
 
+_AT_ONCE = 64  # entries in one exchange with Redis, which has to end within `redis_timeout`
+
+
 class Store(Protocol):
     async def get(self, key: str) -> bytes | None: ...
 
     async def set(self, key: str, value: bytes, ttl: float) -> None: ...
+
+    async def get_many(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    async def set_many(self, entries: Mapping[str, bytes], ttl: float) -> None: ...
 
 
 class MemoryStore:
@@ -42,6 +51,13 @@ class MemoryStore:
         self._entries[key] = (monotonic() + ttl, bytes(memoryview(value)))
         self._free -= size
 
+    async def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [await self.get(key) if key in self._entries else None for key in keys]
+
+    async def set_many(self, entries: Mapping[str, bytes], ttl: float) -> None:
+        for key, value in entries.items():
+            await self.set(key, value, ttl)
+
     def _drop(self, key: str) -> None:
         self._free += len(self._entries.pop(key)[1]) + self._ENTRY_OVERHEAD
 
@@ -55,4 +71,20 @@ class RedisStore:
         return value if isinstance(value, bytes) else None
 
     async def set(self, key: str, value: bytes, ttl: float) -> None:
-        await self._link.run("SET", key, value, "PX", max(1, int(ttl * 1000)))
+        await self._link.run("SET", key, value, "PX", _milliseconds(ttl))
+
+    async def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        values: list[bytes | None] = []
+        for start in range(0, len(keys), _AT_ONCE):
+            some = keys[start : start + _AT_ONCE]
+            values += await self._link.get_many(some) or [None] * len(some)
+        return values
+
+    async def set_many(self, entries: Mapping[str, bytes], ttl: float) -> None:
+        commands = (("SET", *entry, "PX", _milliseconds(ttl)) for entry in entries.items())
+        while some := list(islice(commands, _AT_ONCE)):
+            await self._link.run_many(some)
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, int(seconds * 1000))

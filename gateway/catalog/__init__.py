@@ -67,8 +67,12 @@ class Catalog:
     def resolve(self, entry: Entry, request: Request | None) -> ServedModel:
         """The model that answers, with its fallback for this request. Either may be a side."""
         model = entry.side(request) if isinstance(entry, Split) else entry
-        if not self.splits:
-            return model
+        return self.with_fallback(model, entry, request) if self.splits else model
+
+    def with_fallback(
+        self, model: ServedModel, entry: Entry, request: Request | None
+    ) -> ServedModel:
+        """`entry` is the model itself, or a split that it is a side of."""
         named = self._by_name.get(model.options.fallback or entry.options.fallback or "")
         fallback = _side(named, request)
         return replace(model, fallback=None if fallback is model else fallback)

@@ -13,6 +13,7 @@ from gateway.core.caller import Caller
 from gateway.core.events import Deltas
 from gateway.core.request import Format, RawPrompt, Request, Sampling
 from gateway.core.usage import UsageMeter
+from gateway.core.vectors import Task, Vectorizer
 
 
 class Attempt(Struct):
@@ -76,6 +77,9 @@ class Generator(Protocol):
 
     def prepare(self, request: Request, caller: Caller, meter: UsageMeter) -> Generation:
         """Refuses what the model cannot do. It does no I/O, and may be run in a thread."""
+
+    def vectorizer(self, task: Task) -> Vectorizer:
+        """Raises unless the model can embed, or rerank, and is ready to."""
 
     async def watch(self, found: Callable[[], None]) -> NoReturn:
         """Keeps in touch with the backends until cancelled. Calls `found` for each new model."""

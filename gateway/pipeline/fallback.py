@@ -52,13 +52,13 @@ class FallBack:
                 async for delta in deltas:
                     yield delta
         except GatewayError as error:
-            if not _first_fault_says_more(fault, error):
+            if not first_fault_says_more(fault, error):
                 raise
             job.report.fell_back, job.report.model = False, job.model.name
             raise fault from None
 
 
-def _first_fault_says_more(fault: BackendFault, error: GatewayError) -> bool:
+def first_fault_says_more(fault: BackendFault, error: GatewayError) -> bool:
     """What only the fallback refuses is not the caller's mistake, and a busy model is not down."""
     return error.status == 400 or (fault.code == "overloaded" and isinstance(error, BackendFault))
 

@@ -30,15 +30,19 @@ class Split:
         return [model for model, weight in self.weights.items() if weight]
 
     def side(self, request: Request | None) -> ServedModel:
+        if request is None or _has_token_ids(request):  # ids come from the tokenizing routes
+            return max(self.weights, key=lambda model: (self.weights[model], model.name))
+        return self.drawn(self.sides, *_conversation(request))
+
+    def drawn(self, sides: list[ServedModel], opening: str, user: str = "") -> ServedModel:
         """Weighted rendezvous hashing: each side draws a lot, and its weight scales that.
 
         A draw depends only on the conversation and the side's name. So every gateway agrees, and
         a new weight for one side moves conversations only to it, or only from it.
         """
-        if request is None or _has_token_ids(request):  # ids come from the tokenizing routes
-            return max(self.weights, key=lambda model: (self.weights[model], model.name))
-        conversation = _conversation(request)
-        return min(self.sides, key=lambda one: _draw(conversation, one.name) / self.weights[one])
+        text = f"{user[:_ENDS]}\0{opening[:_ENDS]}{opening[_ENDS:][-_ENDS:]}"
+        conversation = blake2b(text.encode(errors="replace"), digest_size=16).digest()
+        return min(sides, key=lambda one: _draw(conversation, one.name) / self.weights[one])
 
 
 def _has_token_ids(request: Request) -> bool:
@@ -46,7 +50,7 @@ def _has_token_ids(request: Request) -> bool:
     return ids or bool(request.sampling.get("logit_bias"))
 
 
-def _conversation(request: Request) -> bytes:
+def _conversation(request: Request) -> tuple[str, str]:
     """What all its turns share. A system prompt may not be: it can hold the time, or documents."""
     if isinstance(request.input, Chat):
         messages = request.input.messages
@@ -54,8 +58,7 @@ def _conversation(request: Request) -> bytes:
         opening = (first or messages[0]).text if messages else ""
     else:  # a raw prompt does not show where its first turn ended
         opening = "" if request.user else str(request.input[0])
-    text = f"{(request.user or '')[:_ENDS]}\0{opening[:_ENDS]}{opening[_ENDS:][-_ENDS:]}"
-    return blake2b(text.encode(errors="replace"), digest_size=16).digest()
+    return opening, request.user or ""
 
 
 def _draw(conversation: bytes, side: str) -> float:

@@ -1,4 +1,7 @@
-"""One model on raw backends: its replicas, and its profile once one of them has answered."""
+"""One model on raw backends: its replicas, and what is known of it once one has answered.
+
+That is a profile if it generates, and its vectors if it embeds or reranks.
+"""
 
 import asyncio
 import logging
@@ -7,10 +10,11 @@ from typing import NoReturn
 
 from gateway.config.settings import ModelOptions
 from gateway.core.caller import Caller
-from gateway.core.errors import BackendFault, SetupError, not_ready
+from gateway.core.errors import BackendFault, GatewayError, SetupError, not_ready
 from gateway.core.generator import Generator
 from gateway.core.request import Chat, Request
 from gateway.core.usage import UsageMeter
+from gateway.core.vectors import Task, not_served
 from gateway.raw.generation import RawGeneration
 from gateway.raw.model.files import ModelFiles
 from gateway.raw.model.loading import Loading
@@ -25,6 +29,9 @@ from gateway.upstream.pool import Pool
 from gateway.upstream.replica import MALFORMED, Replica, identify
 from gateway.upstream.retries import Backends
 from gateway.upstream.sending import CallStage
+from gateway.upstream.vectors.base import GENERATES
+from gateway.upstream.vectors.calling import BackendVectors
+from gateway.upstream.vectors.survey import survey, vector_dialect
 
 log = logging.getLogger("gateway")
 
@@ -37,13 +44,17 @@ class RawGenerator:
         self.options = options
         self.pool: Pool = Pool(options)
         self.profile: Profile | None = None
+        self.vectors: BackendVectors | None = None
         self._awaited: Loading | None = None  # files that the profile still lacks
         if isinstance(previous, RawGenerator) and previous.pool.suits(options):
             self.pool = previous.pool
             # So the model stays ready even while its backends are away.
             self.profile = previous.profile and carried_over(previous.profile, options)
+            if self.profile or not previous.profile:
+                self.vectors = previous.vectors and previous.vectors.carried_over(options)
             self._awaited = previous._awaited
-        self._took_over = self.profile is not None
+        self._took_over = self._backends is not None
+        self._was_refused = False  # a request wanted what the model was not found to do
         self._send = send
         self._metrics = metrics
         self._kinds: list[Facts] = []  # of the replicas that the profile was built for
@@ -58,16 +69,26 @@ class RawGenerator:
             choose_template(options, files or ModelFiles(), {}, None, "")
 
     @property
+    def _backends(self) -> Backends | None:
+        known = self.profile or self.vectors
+        return known.backends if known else None
+
+    @property
     def name(self) -> str:
-        return self.profile.name if self.profile else self.options.name or ""
+        known = self.profile or self.vectors
+        return known.backends.model_name if known else self.options.name or ""
+
+    @property
+    def tasks(self) -> frozenset[Task]:
+        return self.vectors.abilities.tasks if self.vectors else GENERATES
 
     @property
     def is_ready(self) -> bool:
         """An outage does not change this, but replicas that have all become another model do."""
-        pool = self.pool
-        if self.profile is None:
+        pool, backends = self.pool, self._backends
+        if backends is None:
             return False
-        identity = self.profile.backends.identity
+        identity = backends.identity
         return any(one.identity == identity for one in pool.replicas) or not pool.has_healthy
 
     @property
@@ -76,7 +97,7 @@ class RawGenerator:
         if self._took_over and not all(replica.checked for replica in replicas):
             return True  # the next settings may keep only the replicas that these have added
         away = replicas and all(replica.checked and replica.problem for replica in replicas)
-        return not (self.profile or away)
+        return not (self._backends or away)
 
     @property
     def places(self) -> int | None:
@@ -84,8 +105,20 @@ class RawGenerator:
 
     def ready(self) -> Profile:
         if self.profile is None:
-            raise self._not_ready()
+            raise self._refusal("generate")
         return self.profile
+
+    def vectorizer(self, task: Task) -> BackendVectors:
+        if self.vectors is None or task not in self.tasks:
+            raise self._refusal(task)
+        return self.vectors
+
+    def _refusal(self, task: Task) -> GatewayError:
+        if self._backends is None:
+            return self._not_ready()
+        self._was_refused = True
+        advice = self.vectors.dialect.advice.get(task, "") if self.vectors else ""
+        return not_served(task, self.tasks, advice)
 
     def _not_ready(self) -> BackendFault:
         fault = not_ready()
@@ -120,13 +153,13 @@ class RawGenerator:
             while True:
                 await checked.wait()
                 checked.clear()
-                before, old_name = self.profile, self.name
+                before, old_name = self.profile or self.vectors, self.name
                 await self._refresh()
                 if self.name != old_name:
                     self._metrics.withdraw_replicas(old_name)
-                if self.profile and self.profile is not before:
+                if (now := self.profile or self.vectors) and now is not before:
                     self._metrics.announce_model(self.name)
-                    if not before or before.fingerprint != self.profile.fingerprint:
+                    if not before or before.fingerprint != now.fingerprint:
                         found()
                 self._publish_health()
 
@@ -147,14 +180,23 @@ class RawGenerator:
         if self._loading and self._loading.has_news():
             self._kinds, known = [], False
         self.pool.settled = known and not (self._loading and self._loading.is_pending)
-        if known:
-            return
         try:
-            await self.discover(leader)
+            if not known or await self._has_other_tasks(leader):
+                await self.discover(leader)
         except (BackendFault, SetupError, *MALFORMED) as error:
             if str(error) != self._problem:
                 log.warning("Cannot use the model at %s yet: %s", leader.endpoint.url, error)
             self._problem = str(error)
+
+    async def _has_other_tasks(self, leader: Replica) -> bool:
+        """A server that is restarted with other flags may pass its checks as the same one."""
+        vectors = self.vectors
+        lacks_sample = vectors and "embed" in self.tasks and vectors.is_used and not vectors.sample
+        if not (vectors and (self._was_refused or lacks_sample)):
+            return False
+        self._was_refused = vectors.is_used = False
+        found = await survey(leader, vectors.dialect)
+        return found.tasks != self.tasks or bool(found.sample and not vectors.sample)
 
     def _peers(self, leader: Replica) -> list[Dialect]:
         return [one.dialect for one in self.pool.healthy(leader.identity) if one.dialect]
@@ -172,16 +214,26 @@ class RawGenerator:
                 log.warning("%s: %s", url, line)
         self._notices = set(urls)
 
-    async def discover(self, replica: Replica) -> Profile:
+    async def discover(self, replica: Replica) -> Profile | None:
+        """None for a model that does not generate."""
         assert replica.dialect is not None
         identity, peers = replica.identity, self._peers(replica)
         dialect = in_common(replica.dialect, peers)
-        files, origin = await self._load_files(dialect.facts)
         name = self.options.name or dialect.facts.model_id
         backends = Backends(
             self.pool, identify(dialect), name, self.options, self._send, self._metrics
         )
-        profile = await build_profile(backends, dialect, replica.ask, files, origin)
+        for_vectors = vector_dialect(dialect)
+        abilities = await survey(replica, for_vectors)
+        generates, files, profile = "generate" in abilities.tasks, ModelFiles(), None
+        if generates or not dialect.can.checks_ids:
+            files, origin = await self._load_files(dialect.facts)
+        if generates:
+            profile = await build_profile(backends, dialect, replica.ask, files, origin)
+        size = files.vocabulary.size if files.vocabulary else None
+        self.vectors = (
+            BackendVectors(backends, for_vectors, abilities, size) if for_vectors else None
+        )
         self.profile, self._kinds, self.pool.identity = profile, _kinds(peers), identity
         self.pool.count_places()
         self._awaited = self._loading if self._loading and self._loading.is_away else None

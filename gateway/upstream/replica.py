@@ -24,7 +24,7 @@ from gateway.upstream.bounds import (
     side_reply_bytes,
 )
 from gateway.upstream.breaker import Breaker
-from gateway.upstream.dialects import DIALECTS
+from gateway.upstream.dialects import DETECTED
 from gateway.upstream.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
 from gateway.upstream.dialects.framing import Framer, parse_json
 from gateway.upstream.dialing import Network
@@ -56,6 +56,12 @@ def identify(dialect: Dialect) -> Identity:
 class LastFault(NamedTuple):
     time: float  # in Unix seconds
     message: str
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[bytes, bytes]
+    body: bytes
 
 
 class Replica:
@@ -152,7 +158,7 @@ class Replica:
 
     async def _detect(self) -> Dialect:
         named = self.options.dialect
-        candidates = [DIALECTS[named]] if named else list(DIALECTS.values())
+        candidates = [DETECTED[named]] if named else list(DETECTED.values())
         candidates.sort(key=lambda candidate: not isinstance(self.dialect, candidate))
         options = self.options
         for candidate in candidates:
@@ -204,6 +210,24 @@ class Replica:
             return _fetched(connection.status, reply)
         finally:
             self.endpoint.release(connection, finished=False)
+
+    async def call(
+        self, path: str, body: bytes, headers: bytes, deadline: float, most_bytes: int
+    ) -> Reply:
+        """Work that has one whole reply, such as embedding. It counts as load."""
+        if self.sleep:
+            await self._wake(self.sleep, deadline)
+            headers += self.sleep.header
+        connection = None
+        self.load += 1
+        try:
+            connection = await self.endpoint.post(path, body, headers, deadline)
+            reply = await connection.read_all(deadline, most_bytes)
+            return Reply(connection.status, connection.headers, reply)
+        finally:
+            self.load -= 1
+            if connection is not None:
+                self.endpoint.release(connection, finished=False)
 
     async def generate(
         self,

@@ -15,6 +15,7 @@ from tests.support.shared_data import json_lines
 
 FOLDER = recordings.FOLDER / "live"
 MODEL_FOLDER = "/models"  # stands for the folder that holds the probe model
+_VECTOR_PROBES = ("/v1/embeddings", "/v1/rerank")  # the recorded engines ran chat models
 _MAY_DIFFER = frozenset(
     {"grammar", "structured_outputs", "json_schema", "regex", "ebnf", "format", "sampling_seed"}
 )
@@ -85,6 +86,8 @@ class Player(Server):
 
     async def handle(self, exchange):
         request = _request(exchange)
+        if exchange.path in _VECTOR_PROBES:
+            return await exchange.send(404)
         same = [row for row in self._unplayed if row["request"] == request]
         if row := next((row for row in same if row["name"] == self.test), None):
             self._unplayed.remove(row)
