@@ -42,19 +42,22 @@ class Files:
             self.contents = {path: earlier.contents[path] for path in pipes}
             self.stamps = dict.fromkeys(self.contents, PIPE)
 
-    def read(self, path: Path) -> bytes:
+    def read(self, path: Path, called: str | None = None) -> bytes:
+        """If there is no such file, errors say `called` in place of its path."""
         if path not in self.contents:
             self.stamps[path] = stamp_of(path)
             try:
                 self.contents[path] = Path(os.path.expanduser(path)).read_bytes()
             except OSError as error:
-                raise SetupError(f"cannot read {path}: {error.strerror}") from None
+                name = called if called and self.stamps[path] == MISSING else path
+                raise SetupError(f"cannot read {name}: {error.strerror}") from None
             except ValueError:
-                raise SetupError(f"{str(path)!r} cannot be the name of a file") from None
+                name = called or repr(str(path))
+                raise SetupError(f"cannot read {name}: no file can have such a name") from None
         return self.contents[path]
 
-    def text(self, path: Path) -> str:
-        data = self.read(path)
+    def text(self, path: Path, called: str | None = None) -> str:
+        data = self.read(path, called)
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
             return data.decode("utf-16" if utf16 else "utf-8-sig")

@@ -15,6 +15,7 @@ from gateway.config.values import (
     Host,
     Listed,
     LocalModel,
+    PemFile,
     Redis,
     Seconds,
     Secret,
@@ -63,12 +64,12 @@ class ModelOptions(Section):
     """The backend's engine, when it should not be detected."""
     backend_token: Secret | None = Field(default=None, repr=False)
     """Bearer token sent to the backends."""
-    backend_ca: Text | None = None
+    backend_ca: PemFile | None = None
     """File with the certificates of the authorities that sign the backends', in place of the
     system's."""
-    backend_cert: Text | None = None
+    backend_cert: PemFile | None = None
     """File with the client certificate that the gateway shows to the backends."""
-    backend_key: Text | None = None
+    backend_key: PemFile | None = None
     """File with that certificate's private key, unless `backend_cert` holds it too."""
     backend_proxy: Secret | None = Field(default=None, repr=False)
     """URL of an HTTP proxy through which the backends are reached."""
@@ -198,9 +199,9 @@ class Settings(ModelOptions):
     """Address to listen on."""
     port: int = Field(default=8000, ge=0, le=65535)
     """Port to listen on; 0 picks a free one."""
-    tls_cert: Text | None = None
+    tls_cert: PemFile | None = None
     """PEM file with the certificate and its chain. With it, the port serves only HTTPS."""
-    tls_key: Text | None = None
+    tls_key: PemFile | None = None
     """PEM file with that certificate's private key, unless `tls_cert` holds it too."""
     workers: Count = 1
     """Processes that serve requests."""

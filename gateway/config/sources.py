@@ -117,7 +117,9 @@ def _with_file(key: Key, files: Files) -> Key:
         return key
     where = f"key_file of {key.name!r}"
     try:
-        lines = [line.strip() for line in files.text(Path(key.key_file)).splitlines()]
+        # What names no file may be the key itself, typed in the wrong place.
+        text = files.text(Path(key.key_file), called="the file that it names")
+        lines = [line.strip() for line in text.splitlines()]
         secrets = [header_safe(line) for line in lines if line and not line.startswith("#")]
     except SetupError as error:
         raise SetupError(f"{where}: {error}") from None

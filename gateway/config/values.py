@@ -7,7 +7,7 @@ from urllib.parse import urlsplit, urlunsplit
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from gateway.raw.parsing import FAMILIES
-from gateway.upstream.dialects import DIALECTS
+from gateway.upstream.dialects import DETECTED
 
 T = TypeVar("T")
 
@@ -71,10 +71,17 @@ def header_safe(secret: str) -> str:
     return secret
 
 
+def _not_pem(path: str) -> str:
+    """A later error would quote it. The second sign is the first in base64."""
+    if "-----BEGIN" in path or path.startswith("LS0tLS1CRUdJT"):
+        raise ValueError("give the path of a PEM file, not its content")
+    return path
+
+
 def _known_dialect(name: str) -> str:
     name = name.lower().replace(".", "").replace("-", "")
-    if name not in DIALECTS:
-        raise ValueError(f"expected one of {', '.join(DIALECTS)}")
+    if name not in DETECTED:
+        raise ValueError(f"expected one of {', '.join(DETECTED)}")
     return name
 
 
@@ -135,6 +142,7 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
 Secret = Annotated[str, AfterValidator(header_safe)]
+PemFile = Annotated[Text, AfterValidator(_not_pem)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
 Backends = Annotated[list[Annotated[str, AfterValidator(backend_url)]], BeforeValidator(_as_urls)]
 Redis = Annotated[Annotated[str, AfterValidator(redis_url)] | None, BeforeValidator(_none_if_blank)]

@@ -16,6 +16,12 @@ from gateway.core.errors import SetupError
         ("api_key: !hunter2", "line 2: unknown alias or tag; put quotes"),
         ("api_key: !hunter2!x", "line 2: unknown alias or tag; put quotes"),
         ("models: [{backend: 'http://me:hunter2/x@tgi'}]", "expected a URL"),
+        ("keys: [{name: a, key_file: hunter2}]", "key_file of 'a': cannot read the file"),
+        ("keys: [{name: a, key_file: a/hunter2+b==}]", "No such file"),
+        ('keys: [{name: a, key_file: "hunter2\\0"}]', "no file can have such a name"),
+        (f"keys: [{{name: a, key_file: {'hunter2' * 50}}}]", "name too long"),
+        ("tls_key: '-----BEGIN PRIVATE KEY----- hunter2'", "tls_key: give the path of a PEM file"),
+        ("backend_key: LS0tLS1CRUdJThunter2", "backend_key: give the path of a PEM file"),
         ("redis: redis://:a[hunter2]b@cache", "percent-encode"),
     ],
 )
