@@ -52,6 +52,8 @@ class Calls(Struct):
     notes: list[CallNote] = field(default_factory=list)
     omitted: int = 0
     periods: tuple[Period, ...] = ()  # in which its answers were written
+    ignored: tuple[str, ...] = ()  # the request's fields that a backend turned out to refuse
+    adjusted: tuple[str, ...] = ()  # and those that it took only with another value: `name=value`
 
     def add(self, note: CallNote) -> None:
         """Among many calls, those that failed or took longest say most."""
