@@ -16,7 +16,7 @@ def nearest(name: str, valid: Iterable[str]) -> str:
 
 def conflicts(settings: Settings) -> Iterable[str]:
     if settings.local and (settings.backends or settings.models):
-        yield "local cannot be combined with backends or models"
+        yield "local cannot be combined with backends or models; set it on an entry of models"
     if not (settings.local or settings.backends or settings.models):
         yield "no model to serve: give --backend URL, --local or --config FILE"
     if settings.models and (settings.name or settings.aliases or settings.fallback):
@@ -42,6 +42,9 @@ def _model_conflicts(model: ModelOptions, settings: Settings, names: list[str]) 
     inherits = "backends" not in model.model_fields_set
     if isinstance(model, ModelEntry) and model.split:
         yield from _split_conflicts(model, settings)
+    elif isinstance(model, ModelEntry) and model.local:
+        if model.backends:
+            yield "local: give either local or backends"
     elif not (model.backends or (inherits and settings.backends) or settings.local):
         yield "backends: give at least one URL"
     if len(settings.models) > 1 and not model.name:

@@ -154,6 +154,8 @@ class ModelOptions(Section):
 
 
 class ModelEntry(ModelOptions):
+    local: LocalModel = None
+    """In place of backends, a model to run in a child process, as for the top-level `local`."""
     split: Weights | None = None
     """In place of backends, other models and their weights, such as `{v1: 95, v2: 5}`. Each
     conversation stays with one of them. A split may also have `aliases` and a `fallback`."""
