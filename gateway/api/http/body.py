@@ -16,6 +16,7 @@ from gateway.core.request import Json
 T = TypeVar("T")
 
 _VALUES_PER_ITEM = 10  # a number costs far less than a string, list or object
+_NESTED = frozenset({dict, list})
 _NOT_MARKS = bytes(set(range(256)) - set(b'"{[,'))
 _SMALL_BYTES, _SLICE_BYTES = 2 * 1024, 1024 * 1024
 _ITEM_BYTES, _VALUE_BYTES = 160, 48  # in memory, with the copies that validation makes
@@ -59,11 +60,17 @@ def parse_json(data: bytes, settings: Settings) -> Json:
     if not isinstance(payload, dict):
         raise invalid(None, "The request body must be a JSON object.")
     limit = settings.max_json_depth
-    if len(data) > _SLICE_BYTES or data.count(b"{") + data.count(b"[") > limit:
+    if _brackets(data) > limit:
         for name, value in payload.items():
             if deeper_than(value, limit - 1):
                 raise invalid(name[:100], f"{name[:100]}: JSON may nest at most {limit} deep.")
     return payload
+
+
+def _brackets(data: bytes) -> int:
+    if len(data) > _SLICE_BYTES:
+        return _Marks(data).brackets
+    return data.count(b"{") + data.count(b"[")
 
 
 class _Marks:
@@ -124,14 +131,14 @@ def _why_not_json(data: bytes, error: orjson.JSONDecodeError, settings: Settings
 
 
 def deeper_than(value: Any, limit: int) -> bool:
-    level = [value]
+    level = [value] if type(value) in _NESTED else []
     for _ in range(limit):
+        checkpoint()
         level = [
             child
             for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in _NESTED
         ]
         if not level:
             return False
