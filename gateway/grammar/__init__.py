@@ -34,6 +34,7 @@ __all__ = [
     "portable_regex",
     "regex_after",
     "tgi_regex",
+    "tgi_seconds",
     "to_gbnf",
 ]
 
@@ -88,6 +89,13 @@ def tgi_regex(format: Format) -> str:
     """Any format as a regex for TGI."""
     with refusals(format):
         return _for_tgi(format)[1]
+
+
+def tgi_seconds(format: Format) -> float:
+    """About how long TGI takes to compile `tgi_regex`."""
+    with refusals(format):
+        is_json = format.regex is None
+        return _tgi_seconds(text_of(format) if is_json else format.regex or "", is_json)
 
 
 def regex_after(format: Format, written: str) -> str | None:
@@ -193,3 +201,11 @@ def _json_gbnf(text: str, llamacpp: bool) -> str:
 def _tgi_json(text: str) -> tuple[Node, str]:
     tree = affordable(outline_of(text, False), tgi.json_tree)
     return tree, tgi.shortened(regex.emit(tree))
+
+
+@remembered
+def _tgi_seconds(source: str, is_json: bool) -> float:
+    tree, most = (_tgi_json if is_json else _tgi_pattern)(source)[0], cost.MAX_SECONDS_FOR_A_REGEX
+    with suppress(Exhausted), Meter(_REGEX_STEPS):
+        return min(most, cost.seconds(tree, most))
+    return most
