@@ -62,6 +62,11 @@ class Output:
                 self._write("message", "", [])
             self._close("incomplete" if delta.finish.cause == "length" else "completed")
 
+    def add_whole(self, item: Json) -> None:
+        for stage in ("added", "done"):
+            self.emit(f"response.output_item.{stage}", output_index=len(self.items), item=item)
+        self.items.append(item)
+
     def emit(self, kind: str, **fields: object) -> None:
         if self._streams:
             self._events.append(named_event(kind, sequence_number=self.sequence, **fields))

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field
 
 from gateway.api import fields
-from gateway.api.fields import Limit, ResponseFormat
-from gateway.api.http.body import Body, List, Whole, validate
+from gateway.api.fields import Limit
+from gateway.api.http.body import List, Whole, validate
 from gateway.api.openai.common import SampledBody
 from gateway.api.openai.responses.items import is_reference, read_items
 from gateway.api.openai.responses.tools import Toolbox
+from gateway.api.openai.responses.updates import ReasoningOptions, TextOptions, latest_options
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
 from gateway.core.messages import Message, Text
@@ -23,16 +24,6 @@ _SOMETHING_TO_ANSWER: Any = [
         "properties": {"instructions": {"type": "string", "minLength": 1}},
     },
 ]
-
-
-class TextOptions(Body):
-    format: ResponseFormat | None = None
-    verbosity: str | None = None
-
-
-class ReasoningOptions(Body):
-    effort: str | None = None
-    summary: str | None = None
 
 
 class ResponsesBody(SampledBody):
@@ -73,7 +64,11 @@ def read_body(payload: Json) -> ResponsesBody:
         raise unsupported("response_format", "Responses takes a format in text.format.")
     if payload.get("messages") and not payload.get("input"):
         raise invalid("input", "input: Responses takes the conversation here, not in messages.")
-    return validate(ResponsesBody, payload)
+    body = validate(ResponsesBody, payload)
+    body.text, body.reasoning = latest_options(
+        body.items, body.text or TextOptions(), body.reasoning or ReasoningOptions()
+    )
+    return body
 
 
 def as_request(

@@ -9,15 +9,17 @@ from gateway.api.fields import validate_at
 from gateway.api.http.body import Body, List
 from gateway.api.openai.tools import chosen_name, function_of, names_one, read_choice
 from gateway.api.tools import ToolName, check_count, forced_hosted_tool, offer
-from gateway.core.errors import unsupported
+from gateway.core.errors import invalid, unsupported
 from gateway.core.request import Json, Tools
 
 SEARCH = "tool_search"
+_MOST_CHANGES = 2048  # each may look at every tool
+_DEFAULT_NAMESPACE = "functions"  # Codex's prompts call its tools by their bare names
 
 # How the types begin of the tools that OpenAI runs, or that only its own models know.
 _HOSTED = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "computer"),
-    *("shell", "local_shell", "apply_patch", "programmatic_tool_calling", SEARCH),
+    *("shell", "local_shell", "apply_patch", "programmatic_tool_calling", "clock", SEARCH),
 )
 
 
@@ -48,15 +50,23 @@ class CustomTool(Body):
 
 
 def function_name(name: str, namespace: str | None) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+    if not namespace or namespace == _DEFAULT_NAMESPACE:
+        return name
+    return f"{namespace.removesuffix('__')}__{name}"
 
 
 class Toolbox:
     def __init__(self) -> None:
-        self.functions: list[Json] = []
+        self._declared: list[Json] = []
+        self._withdrawn: set[str] = set()
+        self._changes = 0
         self.targets: dict[str, Target] = {}  # by the name that the model knows
         self.ignored: list[str] = []
         self._hosted: list[str] = []
+
+    @property
+    def functions(self) -> list[Json]:
+        return [one for one in self._declared if one["name"] not in self._withdrawn]
 
     def add(self, listed: list[Json], param: str, may_repeat: bool = False) -> list[str]:
         """Gives the names by which the model knows these tools."""
@@ -65,10 +75,43 @@ class Toolbox:
         for function, target in self._read_all(listed, param):
             names.append(name := function["name"])
             if not (may_repeat and name in self.targets):
-                self.functions.append(function)
+                self._declared.append(function)
                 self.targets[name] = target
-                check_count(len(self.functions))
+                check_count(len(self._declared))
+        self._withdrawn.difference_update(names)
         return names
+
+    def renew(self, entries: list[Json], param: str) -> None:
+        """Each entry is a tool, which takes the place of any of its name, or a reference to one."""
+        for entry in entries:
+            if "reference" in entry:
+                self._withdrawn.difference_update(self._known(entry["reference"]))
+        defined = [entry for entry in entries if "reference" not in entry]
+        for function, target in self._read_all(defined, param):
+            self._count_change()
+            by_name = {one["name"]: one for one in (*self._declared, function)}
+            self._declared, self.targets[function["name"]] = [*by_name.values()], target
+            self._withdrawn.discard(function["name"])
+            check_count(len(self._declared))
+
+    def withdraw(self, reference: Json) -> None:
+        self._withdrawn.update(self._known(reference))
+
+    def withdraw_all(self) -> None:
+        self._count_change()
+        self._withdrawn.update(self.targets)
+
+    def _known(self, reference: Any) -> list[str]:
+        self._count_change()
+        names = self._names_for(reference)
+        return [name for name in names if isinstance(name, str) and name in self.targets]
+
+    def _count_change(self) -> None:
+        self._changes += 1
+        if self._changes > _MOST_CHANGES:
+            raise invalid(
+                "input", f"input: the tools may be changed at most {_MOST_CHANGES} times."
+            )
 
     def _read_all(self, listed: list[Json], param: str) -> Iterator[tuple[Json, Target]]:
         for place, tool in enumerate(listed):
@@ -116,7 +159,7 @@ class Toolbox:
         for place, tool in enumerate(namespace.tools):
             function, target = self._read(tool, f"{param}.tools[{place}]")
             function["name"] = function_name(target.name, namespace.name)
-            if namespace.description and place == 0:
+            if namespace.description and place == 0 and namespace.name != _DEFAULT_NAMESPACE:
                 about = f"The {function_name('*', namespace.name)} tools: {namespace.description}"
                 function["description"] = f"{about}\n\n{function.get('description', '')}".strip()
             yield function, Target(target.item_type, target.name, namespace.name)
