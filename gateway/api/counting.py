@@ -8,9 +8,12 @@ from gateway.api.service import Service, profile_of
 from gateway.api.wire import Wire
 from gateway.config.settings import Key
 from gateway.core.caller import Caller
-from gateway.core.errors import invalid, unsupported
+from gateway.core.errors import Overflow, invalid, unsupported
+from gateway.core.garbage import drop_frames
 from gateway.core.request import Json
-from gateway.core.usage import UsageMeter
+from gateway.raw.images.prompt import counted, image_prompt
+from gateway.raw.images.rendering import Illustrated
+from gateway.raw.prepared import Prepared, prepare
 from gateway.raw.prompt import Encoder
 from gateway.resources.threads import in_thread
 
@@ -30,18 +33,33 @@ async def count_tokens(
     if wire.keeps_items:
         recalled = await wire.recall(kept_items(service, exchange, key, model), service.settings)
         exchange.holding.add(2 * recalled)
-    encoder = Encoder(replace(profile_of(model), max_input=None))
-    caller = Caller(name=key.name if key else "")
-    generation = await in_thread(model.generator.prepare, wire.request, caller, UsageMeter(1))
-    report.ignored = generation.ignored
-    (text,) = generation.prompts
+    profile = replace(profile_of(model), max_input=None)
+    caller = Caller(name=key.name if key else "", calls=report.calls, budget=exchange.holding)
+    prepared = await in_thread(prepare, wire.request, caller, profile)
+    report.ignored = prepared.ignored
+    (text,) = prepared.prompts
     if len(text) > MAX_CHARACTERS:
         raise invalid(None, f"At most {MAX_CHARACTERS} characters are counted at a time.")
     exchange.holding.add(4 * len(text))
-    prompt = await encoder.prompt(text, rendered=True)
-    if prompt.tokens is None:
+    if prepared.illustrated:
+        tokens: int | None = await _with_images(prepared, prepared.illustrated, exchange)
+    else:
+        tokens = (await Encoder(profile).prompt(text, rendered=True)).tokens
+    if tokens is None:
         message = "Counting needs a tokenizer. Start the gateway with --tokenizer REPO_OR_DIR."
         raise unsupported("model", message)
     if exchange.tab is not None:
-        exchange.tab.settle(prompt.tokens)
-    await exchange.respond_json(envelope | {"input_tokens": prompt.tokens})
+        exchange.tab.settle(tokens)
+    await exchange.respond_json(envelope | {"input_tokens": tokens})
+
+
+async def _with_images(prepared: Prepared, illustrated: Illustrated, exchange: Exchange) -> int:
+    prompt = await image_prompt(prepared, illustrated)
+    exchange.holding.add(3 * prompt.characters)  # the images, and the call that carries them
+    try:
+        return (await counted(prepared, prompt)).tokens or 0
+    except Overflow as error:  # the engine has refused to read it, but may have said how long it is
+        if not str(error.tokens).isdigit():
+            raise
+        drop_frames(error)
+        return int(error.tokens)

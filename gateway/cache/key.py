@@ -28,7 +28,8 @@ def cache_key(request: Request, prompts: Sequence[RawPrompt], model: str, caller
     """`model` is the profile's fingerprint, and `caller` the identity of the caller's key."""
     payload = {name: value for name, value in request.payload.items() if name not in _DELIVERY}
     parts = [request.route, model, caller, prompts, _canonical(payload)]
-    whole = orjson.dumps(_long_parts_encoded(parts) if sum(map(len, prompts)) > _LONG else parts)
+    is_long = sum(map(len, prompts)) > _LONG or request.images  # which the payload holds
+    whole = orjson.dumps(_long_parts_encoded(parts) if is_long else parts)
     return f"{ANSWERS}{hashlib.sha256(whole).hexdigest()}"
 
 

@@ -32,6 +32,19 @@ class Image(Struct, frozen=True, gc=False):
 Content = Sequence[Text | Image]
 
 
+def joined(pieces: Sequence[str | Image], between: str) -> Content:
+    """Texts that follow each other become one. Without images there is always just one."""
+    content: list[Text | Image] = []
+    texts: list[str] = []
+    for piece in pieces:
+        if isinstance(piece, Image):
+            content += [Text(between.join(texts)), piece] if texts else [piece]
+            texts = []
+        elif piece:
+            texts.append(piece)
+    return [*content, Text(between.join(texts))] if texts or not content else content
+
+
 class ToolCall(Struct):
     id: str
     name: str
@@ -42,6 +55,11 @@ class ToolResult(Struct):
     call_id: str | None
     text: str
     content: Content = ()  # only if it has images: those and its text, in their order
+
+    @classmethod
+    def of(cls, call_id: str | None, content: Content) -> "ToolResult":
+        texts = [part.text for part in content if isinstance(part, Text)]
+        return cls(call_id, "\n".join(texts), content if len(texts) < len(content) else ())
 
 
 MessagePart = Text | Image | Reasoning | ToolCall | ToolResult

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from gateway.core.messages import Image, Message
+from gateway.core.messages import Image, Message, ToolResult
 
 Json = dict[str, Any]
 
@@ -69,7 +69,11 @@ class Chat(Struct, frozen=True):
 
     @property
     def images(self) -> list[Image]:
-        return [image for message in self.messages for image in message.images]
+        for message in self.messages:
+            for part in message.parts:
+                if type(part) is Image or (type(part) is ToolResult and part.content):
+                    return [image for message in self.messages for image in message.images]
+        return []  # the usual case, found without a call for each message
 
     @property
     def is_long(self) -> bool:
@@ -112,8 +116,20 @@ class Request(Struct, frozen=True):
         return bool(self.suffix) and len(self.input) > 1  # each prompt gets a copy
 
     @property
+    def images(self) -> list[Image]:
+        return self.input.images if isinstance(self.input, Chat) else []
+
+    @property
     def choices(self) -> int:
         return self.n if isinstance(self.input, Chat) else self.n * len(self.input)
+
+
+class PlacedImage(Struct, frozen=True):
+    """An image, and where the template's placeholder for it is in a prompt's text."""
+
+    image: Image
+    start: int
+    end: int
 
 
 class Prompt(Struct, frozen=True):
@@ -122,6 +138,13 @@ class Prompt(Struct, frozen=True):
     text: str
     ids: list[int] | None = None
     tokens: int | None = None  # None when only the backend's reply will tell
+    images: tuple[PlacedImage, ...] = ()
+
+    @property
+    def characters(self) -> int:
+        if not self.images:
+            return len(self.text)
+        return len(self.text) + sum([len(placed.image.base64) for placed in self.images])
 
 
 class Spelling(Protocol):

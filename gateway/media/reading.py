@@ -29,6 +29,10 @@ def not_fetched(param: str) -> GatewayError:
     )
 
 
+def misplaced(param: str) -> GatewayError:
+    return unsupported(param, f"{param}: an image belongs in a user's message or a tool's result.")
+
+
 def from_url(url: object, param: str) -> Image:
     if not isinstance(url, str):
         raise invalid(param, f"{param}: should be a data: URL.")

@@ -24,9 +24,13 @@ _CHARACTERS_PER_ID = 8
 
 def of_prompts(plan: Plan) -> int:
     """Raw prompts are part of the body, and were counted with it."""
-    if not (isinstance(plan.job.request.input, Chat) or plan.job.request.suffix):
+    request = plan.job.request
+    if not (isinstance(request.input, Chat) or request.suffix):
         return 0
-    return sum(map(sys.getsizeof, plan.generation.prompts))
+    size = sum(map(sys.getsizeof, plan.generation.prompts))
+    for image in request.images:  # each is a copy of what the body holds
+        size += len(image.base64)
+    return size
 
 
 def of_contract(contract: Contract | None) -> int:

@@ -4,10 +4,14 @@ from gateway.core.errors import Overflow, invalid, prompt_too_long
 from gateway.core.garbage import drop_frames
 from gateway.core.request import BackendCall, Chat, Prompt, RawPrompt
 from gateway.raw.failover import count_by_generating
+from gateway.raw.images.prompt import counted, image_prompt
+from gateway.raw.images.rendering import Illustrated
 from gateway.raw.output.stops import BackendStops, for_backend
 from gateway.raw.prepared import Prepared, without_description
 from gateway.raw.prompt import Encoder
 from gateway.resources.threads import in_thread, take_turn
+
+Source = RawPrompt | Illustrated
 
 _WHOLE_ALTERNATIVES = 4096
 _LEAST_ROOM = 1024  # tokens for the answer; with fewer, the client had better shorten its history
@@ -30,7 +34,8 @@ async def first_calls(prepared: Prepared) -> list[BackendCall]:
     for source in prepared.prompts:
         if calls:
             await take_turn(len(source))  # a batch of prompts must not hold up other requests
-        prompt = await (_described if prepared.described else _prompt)(prepared, encoder, source)
+        make = _described if prepared.described else _prompt
+        prompt = await make(prepared, encoder, prepared.illustrated or source)
         limit = _limit(prepared, prompt)
         if limit is not None and prepared.sampling.min_tokens > limit:
             raise invalid("min_tokens", f"min_tokens: should be at most the limit of {limit}.")
@@ -71,7 +76,9 @@ def _resumable(prepared: Prepared, prompt: Prompt, limit: int | None) -> bool:
     return fits and not prepared.profile.encoder_decoder
 
 
-async def _prompt(prepared: Prepared, encoder: Encoder, source: RawPrompt) -> Prompt:
+async def _prompt(prepared: Prepared, encoder: Encoder, source: Source) -> Prompt:
+    if isinstance(source, Illustrated):
+        return await _with_images(prepared, source)
     if prepared.request.truncate and isinstance(source, str):
         source = await encoder.truncated(source, prepared.request.truncate)
     rendered = isinstance(prepared.request.input, Chat) or bool(prepared.request.suffix)
@@ -84,7 +91,16 @@ async def _prompt(prepared: Prepared, encoder: Encoder, source: RawPrompt) -> Pr
     return prompt
 
 
-async def _described(prepared: Prepared, encoder: Encoder, source: RawPrompt) -> Prompt:
+async def _with_images(prepared: Prepared, illustrated: Illustrated) -> Prompt:
+    """Counting costs a backend call, so it is done only if something depends on the count."""
+    prompt = await image_prompt(prepared, illustrated)
+    needs_limit = prepared.request.max_tokens is None and prepared.profile.dialect.can.needs_limit
+    if needs_limit or is_ceiling(prepared) or prepared.caller.metered:
+        return await counted(prepared, prompt)
+    return prompt
+
+
+async def _described(prepared: Prepared, encoder: Encoder, source: Source) -> Prompt:
     """The prompt that shows the format, unless that leaves the answer too little room."""
     context = prepared.profile.context
     try:
@@ -108,7 +124,7 @@ def is_ceiling(prepared: Prepared) -> bool:
     if not (asked and context and 2 * asked > context and prepared.is_chat):
         return False
     most_tokens = 4 * len(prepared.prompts[0]) + 16  # a token for each byte, and the backend's own
-    return most_tokens + asked > context
+    return most_tokens + asked > context or prepared.illustrated is not None
 
 
 def _limit(prepared: Prepared, prompt: Prompt) -> int | None:

@@ -12,6 +12,7 @@ from gateway.core.messages import Message, Text
 from gateway.core.request import GREEDY_BELOW, Chat, RawPrompt, Request, Sampling
 from gateway.core.trace import Trace
 from gateway.raw.description import describe
+from gateway.raw.images.rendering import Illustrated, for_images, illustrate
 from gateway.raw.model.guard import unmark
 from gateway.raw.model.profile import Profile, for_infill
 from gateway.raw.prompt import render
@@ -33,6 +34,7 @@ class Prepared(Struct):
     is_chat: bool = False  # as it came: a raw prompt that was made a user's turn is none
     described: bool = False  # the prompt shows the format
     broke_off: tuple[Replica, ...] = ()  # an answer that starts again avoids these
+    illustrated: Illustrated | None = None  # of a chat with images, which `prompts` only names
 
     def affinity(self, index: int) -> bytes:
         """The same for every turn of a conversation under one salt, and else different."""
@@ -43,7 +45,7 @@ class Prepared(Struct):
             opening.append(str(self.prompts[index // self.request.n][:_AFFINITY_CHARACTERS]))
             return "\0".join(opening).encode()
         for message in self.request.input.messages:
-            opening.append(message.text)
+            opening += [message.text, *[image.digest for image in message.images]]
             if message.role == "user":
                 break
         return "\0".join(opening).encode()
@@ -71,10 +73,16 @@ def prepare(request: Request, caller: Caller, profile: Profile) -> Prepared:
     shown = (
         describe(request.format) if request.format and is_chat and options.describe_format else ""
     )
+    illustrated = None
     if isinstance(request.input, Chat):
         if profile.dialect.facts.dropped:
             _refuse_unreadable(request, profile)
-        prompts: tuple[RawPrompt, ...] = (render(profile, request.input, request.tools, shown),)
+        if images := request.input.images:
+            profile = for_images(profile, images)
+            illustrated = illustrate(profile, request.input, request.tools, shown)
+            prompts: tuple[RawPrompt, ...] = (illustrated.shown(),)
+        else:
+            prompts = (render(profile, request.input, request.tools, shown),)
     elif request.suffix:
         profile = for_infill(profile)
         assert profile.infill
@@ -84,6 +92,7 @@ def prepare(request: Request, caller: Caller, profile: Profile) -> Prepared:
     prepared = Prepared(
         request, caller, profile, prompts, sampling, (*ignored,), (*adjusted,), is_chat, bool(shown)
     )
+    prepared.illustrated = illustrated
     if caller.trace is not None:
         _record(prepared, caller.trace)
     return prepared
@@ -134,13 +143,14 @@ def _with_effort(
     return replace(request, input=replace(chat, variables=variables | chat.variables))
 
 
-def without_description(prepared: Prepared) -> str:
+def without_description(prepared: Prepared) -> str | Illustrated:
     """The prompt of a chat whose format does not fit the context."""
     request, profile = prepared.request, prepared.profile
     assert isinstance(request.input, Chat)
-    prompt = render(profile, request.input, request.tools)
+    prompt = (illustrate if prepared.illustrated else render)(profile, request.input, request.tools)
     if (trace := prepared.caller.trace) is not None:
-        trace.prompts = [unmark(prompt) if profile.sends_ids else prompt]
+        text = prompt if isinstance(prompt, str) else prompt.shown()
+        trace.prompts = [unmark(text) if profile.sends_ids else text]
         trace.notes.append("The format is not shown to the model, since it would not fit.")
     return prompt
 

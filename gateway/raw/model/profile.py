@@ -11,6 +11,7 @@ import orjson
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import SetupError
 from gateway.core.request import Json
+from gateway.raw.images.vision import Vision
 from gateway.raw.infill import Infill, checked, find_infill
 from gateway.raw.model.files import ModelFiles, read_text
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, Guard
@@ -80,6 +81,7 @@ class Profile:
     assistant_guard: Guard  # leaves think and call markers intact
     triggers: tuple[str, ...]  # prompt text that makes the backend fetch or expect media
     infill: Infill | None  # None if the vocabulary has no fill-in-the-middle markers
+    vision: Vision | None  # None if it takes only text, or has no template
     defaults: Json
     encoder_decoder: bool  # such a model cannot continue an answer that is added to its prompt
 
@@ -119,7 +121,10 @@ async def build_profile(
     markers = _markers(options, files, named, template, spellings, can.marks_specials)
     with_tools = _tool_template(options, files, named) or template
     tooling = Tooling(with_tools, options.family, template) if with_tools else None
+    sees_images = await dialect.sees_images(fetch)
     triggers = () if files.text_only else facts.triggers
+    if sees_images and dialect.image_mark:  # whatever the model's tags and files say
+        triggers = (dialect.image_mark,)
     # A special token that a message spells out must stay text. So ids are sent only if the gateway
     # or the backend can encode such a spelling as ordinary tokens.
     plainly = tokenizing.vocabulary is not None or (tokenizing.remote and can.tokenizes_plainly)
@@ -142,6 +147,10 @@ async def build_profile(
     identity += ["encoder-decoder"] * encoder_decoder + ["unchecked"] * (not options.nan_check)
     identity += ["unknown-tools"] * (options.on_unknown_tool == "pass")
     added = {*files.specials.values(), *(files.vocabulary.added if files.vocabulary else ())}
+    vision = None
+    if sees_images and template and with_tools:
+        unspelled, parsed = (*controls, *triggers), chat_markers.parsed
+        vision = Vision(template, with_tools, named, options.family, unspelled, parsed, added)
     return Profile(
         name=backends.model_name,
         backends=backends,
@@ -166,6 +175,7 @@ async def build_profile(
         assistant_guard=Guard([*controls - chat_markers.parsed, *triggers], breaker),
         triggers=triggers,
         infill=find_infill(added, markers, [*controls, *triggers], breaker),
+        vision=vision,
         defaults=defaults,
         encoder_decoder=encoder_decoder,
     )

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from gateway.core.errors import BackendFault, GatewayError, backend_error, invalid
 from gateway.core.events import LOGPROB_FLOOR, Step
-from gateway.core.request import BackendCall, Format, Json
+from gateway.core.request import BackendCall, Format, Json, Prompt
 from gateway.upstream.dialects.framing import parse_json
 
 # GETs a path, or POSTs a body to it. Gives the JSON reply, or None when the server has no such
@@ -38,6 +38,10 @@ class Capabilities:
     regex: bool = False
     json_schema: bool = False
     adapters: bool = False
+    images: bool = False  # `Dialect.sees_images` has the last word
+    needs_placeholders: bool = False  # images go where the model's own template puts them
+    images_need_ids: bool = False  # a prompt with images is sent as ids, and else as text
+    counts_images: bool = False  # has a route that counts a prompt with images
     needs_limit: bool = False  # cannot be told to use the rest of the context
     whole_needs_logprobs: bool = False  # an unstreamed reply lists tokens only with logprobs
     round_tokens: int | None = None  # most tokens per call; a longer answer takes several calls
@@ -104,6 +108,8 @@ class Decoder(ABC):
 class Dialect(ABC):
     name: ClassVar[str]
     oldest_checked: ClassVar[str | None] = None  # None where a server's version cannot be told
+    for_images: ClassVar[str] = ""  # what it needs to take images, as a sentence
+    image_mark: ClassVar[str] = ""  # prompt text that opens an image, if its model takes them
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
@@ -154,6 +160,14 @@ class Dialect(ABC):
         With `plain`, which needs `tokenizes_plainly`: nothing is added, and a special token's
         spelling is ordinary text.
         """
+        return None
+
+    async def sees_images(self, fetch: Fetch) -> bool:
+        """Whether its model takes images. Asked once."""
+        return self.can.images
+
+    async def count(self, fetch: Fetch, prompt: Prompt) -> int | None:
+        """The tokens of a prompt with images. It needs `counts_images`."""
         return None
 
     async def detokenize(self, fetch: Fetch, ids: list[int]) -> str | None:
@@ -226,6 +240,11 @@ def refusal(message: str, param: str | None = None) -> GatewayError:
     """A 400 with the backend's own message, from which anything like an address is removed."""
     reason = _ADDRESS.sub("[address]", message.strip().partition("\n")[0][:300])
     return invalid(param, f"The backend refused the request: {reason}")
+
+
+def unreadable_image() -> GatewayError:
+    """For an engine that reports this as a failure of its own, though any replica would fail."""
+    return invalid("messages", "The backend cannot read one of the images. Save it anew as a PNG.")
 
 
 def looping() -> GatewayError:

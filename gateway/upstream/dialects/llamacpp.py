@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -15,7 +15,7 @@ from gateway.core.errors import (
     unsupported,
 )
 from gateway.core.events import Cause, Step, Token
-from gateway.core.request import BackendCall, Format, Json
+from gateway.core.request import BackendCall, Format, Json, Prompt
 from gateway.grammar import fields
 from gateway.upstream.dialects.base import (
     Capabilities,
@@ -29,11 +29,14 @@ from gateway.upstream.dialects.base import (
     logprob,
     positive,
     status_error,
+    unreadable_image,
 )
+from gateway.upstream.dialects.marks import with_marks
 
 _CAUSES: dict[str, Cause] = {"eos": "eos", "word": "stop", "limit": "length"}
 _RANDOM_SEED = 2**32 - 1
 _BRACKETED = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
+_FIXED_MARKER = "<__media__>"  # of builds that name none
 _CACHED = "timings/cache_n"  # `tokens_cached` is what the slot holds after the answer
 
 # Samplers that OpenAI lacks, each with the value that turns it off. A server flag may turn one on.
@@ -52,8 +55,20 @@ _REPLY_FIELDS = (
 )
 
 
+@dataclass
+class _Media:
+    """Every start of a server draws a new marker. Any probe renews it, and none is a change."""
+
+    marker: str = field(default="", compare=False)
+
+
 class LlamaCpp(Dialect):
     name = "llamacpp"
+    for_images = "For a vision model, start llama-server with --mmproj."
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self.can = replace(self.can, images=facts.extra.get("vision", False))
 
     @classmethod
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
@@ -95,7 +110,9 @@ class LlamaCpp(Dialect):
             drafts = known.extra["drafts"]
         else:
             drafts = await _drafts(fetch, routed)
-        return cls(replace(facts, extra={**facts.extra, "drafts": drafts}))
+        media = known.extra["media"] if known else _Media()
+        media.marker = props.get("media_marker") or _FIXED_MARKER
+        return cls(replace(facts, extra={**facts.extra, "drafts": drafts, "media": media}))
 
     def advice(self) -> list[str]:
         if not self.facts.extra.get("drafts"):
@@ -128,12 +145,21 @@ class LlamaCpp(Dialect):
             "return_tokens": True,
             "response_fields": _REPLY_FIELDS,
         }
+        if call.prompt.images:
+            body["prompt"] = self._with_images(call.prompt)
         if sampling.logit_bias:
             body["logit_bias"] = list(sampling.logit_bias.items())
         if call.markers:  # without this, markers that are control tokens arrive with no text
             body["preserved_tokens"] = call.markers
         switched_off = self.facts.extra.get("switched_off", {})
         return "/completion", self._addressed(body | switched_off | (call.constraint or {}))
+
+    def _with_images(self, prompt: Prompt) -> Json:
+        marker = self.facts.extra["media"].marker
+        return {
+            "prompt_string": with_marks(prompt, [marker] * len(prompt.images), marker),
+            "multimodal_data": [placed.image.base64 for placed in prompt.images],
+        }
 
     def _addressed(self, body: Json) -> Json:
         routed = self.facts.extra.get("routed")
@@ -221,6 +247,7 @@ def _described(props: Json, meta: Json, routed: str | None) -> Facts:
         extra={
             "vocabulary": meta.get("n_vocab", 0),
             "routed": routed,
+            "vision": bool((props.get("modalities") or {}).get("vision")),
             "switched_off": switched_off,
         },
     )
@@ -239,6 +266,10 @@ def _error(status: int, reply: Any) -> GatewayError:
             "The model wrote bytes that are not UTF-8, and the backend gave up on the answer. "
             "Lower the temperature, or leave out logit_bias.",
         )
+    if message.startswith("Failed to load image"):
+        return unreadable_image()
+    if message == "Failed to tokenize prompt":  # looking into this fault renews the marker
+        return backend_error("did not know the marker of an image", "it may have restarted")
     return status_error(error.get("code", status), message)
 
 

@@ -32,7 +32,9 @@ from gateway.upstream.dialects.base import (
     parse_version,
     refusal,
     status_error,
+    unreadable_image,
 )
+from gateway.upstream.dialects.marks import with_marks
 
 # Ollama's default context depends on its memory, and no route reports it. It is at least this.
 DEFAULT_CONTEXT = 4096
@@ -45,6 +47,7 @@ _CAUSES: dict[str, Cause] = {"stop": "eos", "length": "length"}  # it is given n
 _RANDOM_SEED = 2**32 - 1
 _CONTROL_TOKEN = 3  # GGUF's token type
 _MOST_REPEATS = 30  # after so many equal pieces it drops the answer, with no last record
+_IMAGE_MARK = "[img-"
 _HUB_NAME = re.compile(r"(?:hf|huggingface)\.co/([^/:]+/[^/:]+)")
 _STORED_CONTEXT = re.compile(r"^num_ctx +(\d+)$", re.MULTILINE)
 _JINJA = re.compile(r"{%-?\s*endfor")
@@ -53,6 +56,11 @@ _OVERFLOW = re.compile(r"exceeds the (available )?context")
 _PASSED_ON = re.compile(r'{"error":{"code":\d+,"message":("(?:[^"\\]|\\.)*")')
 # In mid-stream the runner's "failed to encode … NaN" is itself read as JSON, up to its "i".
 _NAN = re.compile(r"\bNaN\b|invalid character 'i' in literal false")
+# From llama.cpp, from its own runner around that, and from Go's decoders.
+_BAD_IMAGE = re.compile(
+    r"Failed to load image|mtmd embedding from image|image: unknown format"
+    r"|png: |(?:invalid|unsupported) JPEG"
+)
 _MISTAKE = re.compile(
     r'invalid format|invalid JSON schema|option "\w+" must be|invalid image index|no input provided'
     r"|unable to create sampling context|vocabulary required for format"
@@ -62,9 +70,11 @@ _MISTAKE = re.compile(
 class Ollama(Dialect):
     name = "ollama"
     oldest_checked = "0.24.0"
+    image_mark = _IMAGE_MARK
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
+        self.can = replace(self.can, images=_IMAGE_MARK in facts.triggers)
         self.on_llama_server = _on_llama_server(facts)
 
     @classmethod
@@ -136,6 +146,10 @@ class Ollama(Dialect):
             "top_logprobs": max(least, call.top_logprobs),
             "options": options,
         }
+        if images := call.prompt.images:
+            marks = [f"{_IMAGE_MARK}{number}]" for number in range(len(images))]
+            body["prompt"] = with_marks(call.prompt, marks, _IMAGE_MARK)
+            body["images"] = [placed.image.base64 for placed in images]
         return "/api/generate", body | (call.constraint or {})
 
     def constraint(self, format: Format) -> Json:
@@ -152,6 +166,8 @@ class Ollama(Dialect):
             return prompt_too_long("too many", self.facts.context or "lower")
         if status == 500 and _MISTAKE.search(message):
             return refusal(message)
+        if _BAD_IMAGE.search(message):
+            return unreadable_image()
         if status == 500 and _NAN.search(message):
             return nan_output()
         if status == 503 and "server busy" in message:
@@ -194,7 +210,7 @@ def _described(facts: Facts, shown: Json, context: int | None) -> Facts:
         bos=tokens.get(info.get("tokenizer.ggml.bos_token_id", -1)),
         eos=tokens.get(eos_id),
         adds_bos=info.get("tokenizer.ggml.add_bos_token"),
-        triggers=("[img-",) if "vision" in shown.get("capabilities", ()) else (),
+        triggers=(_IMAGE_MARK,) if "vision" in shown.get("capabilities", ()) else (),
         dropped=frozenset(dropped),
         extra={"specials": specials, "word_marks": is_sentencepiece and adds_space},
     )

@@ -32,6 +32,7 @@ from gateway.upstream.dialects.base import (
     parse_version,
     positive,
     status_error,
+    unreadable_image,
 )
 
 _OVER_INPUT = re.compile(
@@ -41,6 +42,7 @@ _OVER_INPUT = re.compile(
 _OVER_TOTAL = re.compile(
     r"context length (?:is|of) (\d+) .*?(\d+) tokens from the input .*?(\d+) tokens"
 )
+_BAD_IMAGE = re.compile("while loading (?:multimodal|image) data", re.IGNORECASE)
 _NO_LOGPROBS = (
     "The backend's speculative decoding gives no logprobs. Start the gateway with nan_check: "
     "false and with the model's tokenizer, and ask for no logprobs."
@@ -81,6 +83,7 @@ class SGLang(Dialect):
             regex=True,
             json_schema=True,
             adapters=True,
+            needs_placeholders=True,
         )
 
     @classmethod
@@ -103,6 +106,7 @@ class SGLang(Dialect):
         weights = (last_part(path), server["revision"], info.get("weight_version"))
         limits = (cards[base].get("max_model_len"), server["max_req_len"])  # memory may be short
         adapter = name if cards[name].get("parent") else None
+        vision = bool(info.get("has_image_understanding"))  # other models ignore images in silence
         facts = Facts(
             model_id=name,
             version=server["version"] or "unknown",
@@ -113,13 +117,14 @@ class SGLang(Dialect):
             context=min(filter(None, limits), default=None),
             max_input=server["max_req_input_len"],
             places=server["places"],
-            extra={"server": server, "prefix": prefix, "adapter": adapter},
+            extra={"server": server, "prefix": prefix, "adapter": adapter, "vision": vision},
         )
         return cls(facts)
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self._server = facts.extra["server"]
+        self.can = replace(self.can, images=facts.extra.get("vision", False))
         self._version = parse_version(facts.version)
         self._deterministic = self._server["enable_deterministic_inference"]
         if self._deterministic:
@@ -162,6 +167,8 @@ class SGLang(Dialect):
         body: Json = {"input_ids": prompt.ids} if prompt.ids else {"text": prompt.text}
         body["sampling_params"] = self._parameters(call) | (call.constraint or {})
         body["stream"] = call.stream
+        if prompt.images:  # anything but a data: URL could be taken for a path, or fetched
+            body["image_data"] = [placed.image.url for placed in prompt.images]
         if self._needs_logprobs(call):
             body |= {
                 "return_logprob": True,
@@ -216,7 +223,8 @@ class SGLang(Dialect):
         return fields.for_sglang(format, gbnf=self._server["grammar_backend"] != "outlines")
 
     def decoder(self, call: BackendCall) -> Decoder:
-        return _SGLangDecoder(call, self._needs_logprobs(call), self._ids_follow_text)
+        cut_at = self.facts.max_input if self._server["allow_auto_truncate"] else None
+        return _SGLangDecoder(call, self._needs_logprobs(call), self._ids_follow_text, cut_at)
 
     def error(self, status: int, reply: Any) -> GatewayError:
         return _error(status, reply)
@@ -257,6 +265,8 @@ def _error(status: int, reply: Any) -> GatewayError:
     """The message is `error`, or `message` inside it or in its place."""
     error = reply.get("error", reply) if isinstance(reply, dict) else reply
     message = str(error.get("message") if isinstance(error, dict) else error)
+    if _BAD_IMAGE.search(message):
+        return unreadable_image()
     if status == 400:
         if found := _OVER_INPUT.search(message):
             return prompt_too_long(found[1], found[2])
@@ -272,8 +282,11 @@ def _error(status: int, reply: Any) -> GatewayError:
 class _SGLangDecoder(Decoder):
     """A server's flag decides whether a record has the whole answer so far, or only what is new."""
 
-    def __init__(self, call: BackendCall, has_logprobs: bool, ids_follow_text: bool) -> None:
+    def __init__(
+        self, call: BackendCall, has_logprobs: bool, ids_follow_text: bool, cut_at: int | None
+    ) -> None:
         super().__init__(call)
+        self._cut_at = cut_at
         self._has_logprobs = has_logprobs
         self._ids_follow_text = ids_follow_text
         self._aligner = Aligner(call, has_logprobs)
@@ -286,7 +299,10 @@ class _SGLangDecoder(Decoder):
         meta = event["meta_info"]
         cause = _cause(meta["finish_reason"])
         seen = meta["prompt_tokens"]
-        if seen < (self.call.prompt.tokens or 0):  # under --allow-auto-truncate
+        if self.call.prompt.images:  # only the server knows their tokens
+            if self._cut_at and seen >= self._cut_at:
+                raise prompt_too_long("too many", self._cut_at)
+        elif seen < (self.call.prompt.tokens or 0):  # under --allow-auto-truncate
             raise prompt_too_long(self.call.prompt.tokens or 0, seen)
         total, text = meta["completion_tokens"], event["text"]
         # The text cannot tell: "ha" and then "ha" would look the same in both modes.

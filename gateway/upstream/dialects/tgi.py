@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from gateway.core.errors import GatewayError, backend_error, prompt_too_long, unsupported
 from gateway.core.events import LOGPROB_FLOOR, MOST, Cause, Natural, Step, Token
-from gateway.core.request import BackendCall, Format, Json, Spelling
+from gateway.core.request import BackendCall, Format, Json, Prompt, Spelling
 from gateway.grammar import fields
 from gateway.upstream.dialects.base import (
     Capabilities,
@@ -27,12 +27,20 @@ from gateway.upstream.dialects.base import (
     status_error,
 )
 from gateway.upstream.dialects.framing import parse_json
+from gateway.upstream.dialects.marks import with_marks
 
 # From 3.1.1, TGI cuts a longer call into rounds of this many tokens, and sends itself the text so
 # far. It loses a round that ends inside a character, and restarts the grammar in each round.
 # 3.0 does the same if a call has no token limit, and if it has one, reserves memory for all of it.
 # So from 3.0 the gateway asks for one round at a time, and continues the answer itself.
 ROUND = 1024
+
+_IMAGE_MARK = "![]("
+# A black square of 64 pixels a side.
+_PROBE_PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAD0lEQVR4"
+    "2mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
+)
 
 _TEXT = attrgetter("text")
 _SEQ2SEQ_TASKS = ("text2text-generation", "translation", "summarization")
@@ -46,6 +54,7 @@ _OVER_INPUT = re.compile(r"`inputs` must have less than (\d+) tokens\. Given: (\
 class Tgi(Dialect):
     name = "tgi"
     oldest_checked = "0.8.2"
+    image_mark = _IMAGE_MARK
 
     @classmethod
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
@@ -58,6 +67,8 @@ class Tgi(Dialect):
             regex=version >= (1, 4, 1),  # earlier versions drop a grammar in silence
             json_schema=version >= (1, 4, 1),
             adapters=version >= (2, 1, 0),
+            images=version >= (2, 0, 0),
+            counts_images=True,
             needs_limit=True,  # the default is 20, 100 or the context, by version
             round_tokens=ROUND if version >= (3, 0, 0) else None,
         )
@@ -83,7 +94,7 @@ class Tgi(Dialect):
             max_input=info.get("max_input_tokens") or info.get("max_input_length"),
             places=positive(info.get("max_concurrent_requests")),
             encoder_decoder=task in _SEQ2SEQ_TASKS,
-            triggers=("![](",) if sees_images else (),
+            triggers=(_IMAGE_MARK,) if sees_images else (),
             extra={"stops": int(info.get("max_stop_sequences", 4))},
         )
         return cls(facts)
@@ -141,7 +152,7 @@ class Tgi(Dialect):
         if call.constraint:
             parameters |= call.constraint
         path = "/generate_stream" if call.stream else "/generate"
-        return path, {"inputs": call.prompt.text, "parameters": parameters}
+        return path, {"inputs": _inputs(call.prompt), "parameters": parameters}
 
     def constraint(self, format: Format) -> Json:
         return fields.for_tgi(format)
@@ -158,6 +169,26 @@ class Tgi(Dialect):
     async def tokenize(self, fetch: Fetch, text: str, plain: bool = False) -> list[int] | None:
         tokens = await fetch("/tokenize", {"inputs": text})  # from 1.4, with a fast tokenizer
         return [token["id"] for token in tokens] if isinstance(tokens, list) else None
+
+    async def sees_images(self, fetch: Fetch) -> bool:
+        """No route says so. But only as text do two spellings of one image give other tokens."""
+        if not self.can.images:
+            return False
+        one, other = [
+            await self.tokenize(fetch, f"{_IMAGE_MARK}data:{kind};base64,{_PROBE_PNG})")
+            for kind in ("image/png", "image/unnamed")
+        ]
+        return bool(one) and one == other
+
+    async def count(self, fetch: Fetch, prompt: Prompt) -> int | None:
+        return len(await self.tokenize(fetch, _inputs(prompt)) or ()) or None
+
+
+def _inputs(prompt: Prompt) -> str:
+    if not prompt.images:
+        return prompt.text
+    marks = [f"{_IMAGE_MARK}{placed.image.url})" for placed in prompt.images]
+    return with_marks(prompt, marks, _IMAGE_MARK)
 
 
 def _error(status: int, reply: Any) -> GatewayError:

@@ -16,6 +16,7 @@ from gateway.core.errors import (
 from gateway.core.events import LOGPROB_FLOOR, Cause, Step, Token
 from gateway.core.request import BackendCall, Format, Json
 from gateway.grammar import fields
+from gateway.upstream.dialects import vllm_images
 from gateway.upstream.dialects.alignment import BROKEN, Aligner
 from gateway.upstream.dialects.base import (
     Capabilities,
@@ -49,6 +50,7 @@ class _Seen:
 class Vllm(Dialect):
     name = "vllm"
     oldest_checked = "0.8.5"
+    for_images = "A vision model needs vLLM 0.35 or later, with its Python front end."
 
     @classmethod
     def capabilities(cls, version: tuple[int, ...]) -> Capabilities:
@@ -66,6 +68,9 @@ class Vllm(Dialect):
             regex=version >= (0, 11, 0),  # earlier versions ignore `structured_outputs`
             json_schema=version >= (0, 11, 0),
             adapters=True,
+            images=version >= vllm_images.FIRST_VERSION,
+            needs_placeholders=True,
+            images_need_ids=True,
         )
 
     @classmethod
@@ -96,6 +101,8 @@ class Vllm(Dialect):
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
+        if facts.extra.get("rust"):
+            self.can = replace(self.can, images=False)
         self._gives_ids = parse_version(facts.version) >= (0, 10, 2)
 
     def advice(self) -> list[str]:
@@ -156,13 +163,17 @@ class Vllm(Dialect):
             body["logit_bias"] = {str(id): bias for id, bias in sampling.logit_bias.items()}
         if call.prefill:
             body["prompt_logprobs"] = call.top_logprobs
-        return "/v1/completions", body | (call.constraint or {})
+        body |= call.constraint or {}
+        if call.prompt.images:
+            return vllm_images.PATH, vllm_images.body_for(call, body)
+        return "/v1/completions", body
 
     def constraint(self, format: Format) -> Json:
         return fields.for_vllm(format, gbnf=self.facts.extra["gbnf"])
 
     def decoder(self, call: BackendCall) -> Decoder:
-        return _VllmDecoder(call, self._needs_logprobs(call), self)
+        kind = _TokenRouteDecoder if call.prompt.images else _VllmDecoder
+        return kind(call, self._needs_logprobs(call), self)
 
     def error(self, status: int, reply: Any) -> GatewayError:
         message = _message(reply)
@@ -172,7 +183,7 @@ class Vllm(Dialect):
             # Only this error shows which grammar backend it has. The retry gets a new constraint.
             self.facts = replace(self.facts, extra={**self.facts.extra, "gbnf": False})
             return backend_error("takes no grammars, so it will get JSON schemas from now on")
-        return _error(status, message)
+        return vllm_images.refusal_of_images(message) or _error(status, message)
 
     async def tokenize(self, fetch: Fetch, text: str, plain: bool = False) -> list[int] | None:
         reply = await fetch("/tokenize", {"model": self.facts.model_id, "prompt": text})
@@ -215,6 +226,7 @@ class _VllmDecoder(Decoder):
         self._has_logprobs = has_logprobs
         self._error = dialect.error
         self._rust: bool = dialect.facts.extra["rust"]
+        self._floors_nan = self._rust or bool(call.prompt.images)
         self._seen: _Seen = dialect.facts.extra["seen"]
         self._aligner = Aligner(call, has_logprobs)
         self._may_echo = call.prompt.text.endswith(BROKEN)
@@ -282,13 +294,18 @@ class _VllmDecoder(Decoder):
         ids = choice.get("token_ids") or [None] * len(lists["tokens"])
         rows = zip(lists["tokens"], ids, lists["token_logprobs"], strict=True)
         tokens = [Token(text, id, logprob(score)) for text, id, score in rows]
-        if self._rust:  # it writes NaN as -9999, which is too unlikely for a token that was chosen
+        if self._floors_nan:  # to -9999, which is too unlikely for a token that was chosen
             for token in tokens:
                 token.logprob = None if token.logprob == LOGPROB_FLOOR else token.logprob
         if self.call.top_logprobs:
             for token, top in zip(tokens, lists["top_logprobs"], strict=True):
                 token.top = _ranked([Token(text, None, logprob(top[text])) for text in top])
         return tokens
+
+
+class _TokenRouteDecoder(_VllmDecoder):
+    def parse(self, data: bytes) -> Any:
+        return vllm_images.as_completion(super().parse(data), self.call)
 
 
 def _cause(choice: Json) -> Cause | None:
