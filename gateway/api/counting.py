@@ -8,9 +8,9 @@ from gateway.api.service import Service, profile_of
 from gateway.api.wire import Wire
 from gateway.config.settings import Key
 from gateway.core.caller import Caller
-from gateway.core.errors import Overflow, invalid, unsupported
+from gateway.core.errors import GatewayError, Overflow, invalid, unsupported
 from gateway.core.garbage import drop_frames
-from gateway.core.request import Json
+from gateway.core.request import Chat, Json, Request
 from gateway.raw.images.prompt import counted, image_prompt
 from gateway.raw.images.rendering import Illustrated
 from gateway.raw.prepared import Prepared, prepare
@@ -33,13 +33,16 @@ async def count_tokens(
     if wire.keeps_items:
         recalled = await wire.recall(kept_items(service, exchange, key, model), service.settings)
         exchange.holding.add(2 * recalled)
+    if exchange.body_bytes > MAX_CHARACTERS and _characters(wire.request) > MAX_CHARACTERS:
+        raise _too_long()
     profile = replace(profile_of(model), max_input=None)
+    # With no `large_body`, any length is prepared.
     caller = Caller(name=key.name if key else "", calls=report.calls, budget=exchange.holding)
     prepared = await in_thread(prepare, wire.request, caller, profile)
     report.ignored = prepared.ignored
     (text,) = prepared.prompts
     if len(text) > MAX_CHARACTERS:
-        raise invalid(None, f"At most {MAX_CHARACTERS} characters are counted at a time.")
+        raise _too_long()
     exchange.holding.add(4 * len(text))
     if prepared.illustrated:
         tokens: int | None = await _with_images(prepared, prepared.illustrated, exchange)
@@ -63,3 +66,12 @@ async def _with_images(prepared: Prepared, illustrated: Illustrated, exchange: E
             raise
         drop_frames(error)
         return int(error.tokens)
+
+
+def _characters(request: Request) -> int:
+    chat = request.input
+    return sum(len(message.text) for message in chat.messages) if isinstance(chat, Chat) else 0
+
+
+def _too_long() -> GatewayError:
+    return invalid(None, f"At most {MAX_CHARACTERS} characters are counted at a time.")

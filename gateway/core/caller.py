@@ -19,10 +19,16 @@ class Budget(Protocol):
     def remove(self, size: int) -> None: ...
 
 
+class CompileLimit(Protocol):
+    def charge(self, grammar: bytes, seconds: float, midway: bool = False) -> None:
+        """Before a grammar is sent that stalls its backend so long. Raises if that is too much."""
+
+
 class Caller(Struct):
     name: str = ""  # of the key; it scopes cache entries
     priority: int = 0  # of the key
-    metered: bool = False  # the key has a limit on tokens, so they are counted as they come
+    metered: bool = False  # its tokens are counted as they come, since the end may be too late
+    compiles: CompileLimit | None = None
     cache: CacheMode = "use"
     forwarded_headers: bytes = b""  # whole header lines, for the backend
     large_body: bool = False  # so work on the request leaves the event loop

@@ -13,6 +13,7 @@ from gateway.core.request import GREEDY_BELOW, Chat, RawPrompt, Request, Samplin
 from gateway.core.trace import Trace
 from gateway.raw.description import describe
 from gateway.raw.images.rendering import Illustrated, for_images, illustrate
+from gateway.raw.lower_bound import refuse_surely_too_long
 from gateway.raw.model.guard import unmark
 from gateway.raw.model.profile import Profile, for_infill
 from gateway.raw.prompt import render
@@ -54,6 +55,8 @@ class Prepared(Struct):
 def prepare(request: Request, caller: Caller, profile: Profile) -> Prepared:
     can = profile.dialect.can
     _refuse_unsupported(request, can, profile.dialect.name)
+    if caller.large_body:
+        refuse_surely_too_long(request, profile)
     ignored = [*request.ignored]
     sampling = _sampling(request, profile, ignored)
     if (

@@ -132,6 +132,10 @@ class Dialect(ABC):
     def constraint(self, format: Format) -> Json:
         """The fields that make the engine follow a format. May be slow."""
 
+    def stall_seconds(self, format: Format) -> float:
+        """How long the engine serves nobody while it compiles a new format. May be slow."""
+        return 0
+
     def constraint_after(self, format: Format, written: str) -> Json | None:
         """The fields that constrain the rest of an answer that begins with `written`.
 

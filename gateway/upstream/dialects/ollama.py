@@ -212,7 +212,11 @@ def _described(facts: Facts, shown: Json, context: int | None) -> Facts:
         adds_bos=info.get("tokenizer.ggml.add_bos_token"),
         triggers=(_IMAGE_MARK,) if "vision" in shown.get("capabilities", ()) else (),
         dropped=frozenset(dropped),
-        extra={"specials": specials, "word_marks": is_sentencepiece and adds_space},
+        extra={
+            "specials": specials,
+            "word_marks": is_sentencepiece and adds_space,
+            "capabilities": shown.get("capabilities") or (),
+        },
     )
 
 

@@ -117,7 +117,13 @@ class SGLang(Dialect):
             context=min(filter(None, limits), default=None),
             max_input=server["max_req_input_len"],
             places=server["places"],
-            extra={"server": server, "prefix": prefix, "adapter": adapter, "vision": vision},
+            extra={
+                "server": server,
+                "prefix": prefix,
+                "adapter": adapter,
+                "vision": vision,
+                "generates": info.get("is_generation", True),
+            },
         )
         return cls(facts)
 

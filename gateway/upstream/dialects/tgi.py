@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from gateway.core.errors import GatewayError, backend_error, prompt_too_long, unsupported
 from gateway.core.events import LOGPROB_FLOOR, MOST, Cause, Natural, Step, Token
 from gateway.core.request import BackendCall, Format, Json, Prompt, Spelling
-from gateway.grammar import fields
+from gateway.grammar import fields, tgi_seconds
 from gateway.upstream.dialects.base import (
     Capabilities,
     Decoder,
@@ -156,6 +156,9 @@ class Tgi(Dialect):
 
     def constraint(self, format: Format) -> Json:
         return fields.for_tgi(format)
+
+    def stall_seconds(self, format: Format) -> float:
+        return tgi_seconds(format)
 
     def constraint_after(self, format: Format, written: str) -> Json | None:
         return fields.for_tgi(format, written)
