@@ -41,7 +41,9 @@ class Lane:
         self._long: set[_Job] = set()
         self._overdue: dict[_Job, None] = {}  # long too, but they still hold their turns
 
-    async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    async def run(
+        self, work: Callable[[*Arguments], T], *arguments: *Arguments, outwait: bool = False
+    ) -> T:
         await self._turns.acquire()
         loop, job = asyncio.get_running_loop(), _Job(self)
         self.jobs += (job,)
@@ -54,6 +56,8 @@ class Lane:
             return await asyncio.shield(result)
         finally:
             job.abandoned.set()
+            if outwait and not result.done():
+                await asyncio.wait([result])
             del result  # it may hold an error, whose traceback holds this frame
 
     def _note_long(self, job: "_Job") -> None:
@@ -132,6 +136,13 @@ async def in_thread(work: Callable[[*Arguments], T], *arguments: *Arguments) -> 
     if lane := current_lane.get():
         return await lane.run(work, *arguments)
     return await asyncio.to_thread(work, *arguments)
+
+
+async def in_thread_to_the_end(work: Callable[[], T]) -> T:
+    """Once cancelled, it waits for its thread, so that the work's memory stays counted."""
+    if lane := current_lane.get():
+        return await lane.run(work, outwait=True)
+    return await asyncio.to_thread(work)
 
 
 async def take_turn(size: int = WHOLE_TURN) -> None:

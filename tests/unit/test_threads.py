@@ -55,6 +55,20 @@ async def test_quick_work_passes_heavy_work_which_ends_with_its_callers(heavy, b
     await endless.until_running(0)
 
 
+async def test_a_caller_that_leaves_can_be_made_to_wait_for_its_thread():
+    started, ended = threading.Event(), threading.Event()
+    lane = Workshop().lane("key")
+    task = asyncio.create_task(lane.run(lambda: started.set() or ended.wait(), outwait=True))
+    try:
+        await asyncio.to_thread(started.wait)
+        task.cancel()
+        assert not (await asyncio.wait([task], timeout=0.05))[0]
+    finally:
+        ended.set()
+    await asyncio.wait([task], timeout=DEADLINE)
+    assert task.cancelled()
+
+
 async def test_a_task_that_loses_a_cancellation_is_ended_all_the_same():
     async def watch():
         with suppress(asyncio.CancelledError):
