@@ -23,6 +23,7 @@ class Visit(Struct, eq=False):
     sent: float
     ended: float = math.inf
     written: int = 0  # tokens
+    cached_tokens: int | None = None  # of its prompt, if the engine has said
     hung: bool = False  # it timed out, where others break
     death: float | None = None  # when its replica died, if it was present
     cleared: bool = False  # it is over, and the replica is not suspected of dying from it

@@ -18,9 +18,9 @@ from gateway.core.errors import BackendFault
 from gateway.upstream.conduct import MEMORY_SECONDS, Conduct, Record, Visit
 from gateway.upstream.faults import OutOfFiles, Refused
 from gateway.upstream.replica import Replica
-from gateway.upstream.routing import choose
 
 log = logging.getLogger("gateway")
+Choose = Callable[[list[Replica]], Replica]
 
 POLL_SECONDS = 0.01
 ALONE_SECONDS = 1.0  # a replica that has run a call for this long has probably survived it
@@ -172,7 +172,7 @@ class Deaths:
     # Trying again.
 
     async def wait_for_trial(
-        self, record: Record, candidates: Callable[[], list[Replica]], affinity: bytes
+        self, record: Record, candidates: Callable[[], list[Replica]], choose: Choose
     ) -> Replica:
         """A live replica on which no other suspect has just started. `begin_trial` must follow."""
         # The last to have arrived is the likeliest cause. It goes last, so nobody starts after it.
@@ -186,8 +186,8 @@ class Deaths:
                     while self._turns[0] is not turn:
                         turn.is_next.clear()
                         await turn.is_next.wait()
-                    return await self._free_replica(candidates, affinity, give_up)
-            return choose(candidates(), affinity)
+                    return await self._free_replica(candidates, choose, give_up)
+            return choose(candidates())
         finally:
             self._turns[:] = [one for one in self._turns if one is not turn]
             if self._turns:
@@ -197,7 +197,7 @@ class Deaths:
         self._trials[visit.replica] = visit
 
     async def _free_replica(
-        self, candidates: Callable[[], list[Replica]], affinity: bytes, give_up: float
+        self, candidates: Callable[[], list[Replica]], choose: Choose, give_up: float
     ) -> Replica:
         probed = set()
         while True:
@@ -209,7 +209,7 @@ class Deaths:
                 await asyncio.sleep(POLL_SECONDS)
                 continue
             # A replica that is dead already must not count as this request's second.
-            replica = choose(free, affinity)
+            replica = choose(free)
             if replica in probed or now < self._probed_at.get(replica, 0) + _SETTLE_SECONDS:
                 return replica
             probed.add(replica)

@@ -15,7 +15,8 @@ from gateway.upstream.deaths import Deaths, shows_death
 from gateway.upstream.dialing import Network
 from gateway.upstream.faults import OutOfFiles
 from gateway.upstream.replica import Identity, Replica
-from gateway.upstream.routing import choose
+from gateway.upstream.routing.affinity import Affinity
+from gateway.upstream.routing.router import Router
 
 log = logging.getLogger("gateway")
 
@@ -39,6 +40,7 @@ class Pool:
         self.places: int | None = None  # as of the last `count_places`
         self.retry_budget = RetryBudget()
         self.deaths = Deaths()
+        self.router = Router()
         self._options = options
         self._network = Network(options)
         self._strangers: set[Replica] = set()
@@ -73,9 +75,9 @@ class Pool:
             self.places = sum(filter(None, each)) if all(each) else None
 
     def pick(
-        self, identity: Identity, affinity: bytes, tried: Sequence[Replica] = (), key: str = ""
+        self, identity: Identity, affinity: Affinity, tried: Sequence[Replica] = (), key: str = ""
     ) -> Replica:
-        replica = choose(self.candidates(identity, tried, key), affinity)
+        replica = self.router.choose(self.candidates(identity, tried, key), affinity)
         replica.breaker.chosen()
         if own := replica.key_breakers.get(key):
             own.chosen()
@@ -168,6 +170,7 @@ class Pool:
         self.replicas.remove(replica)
         self.count_places()
         self.deaths.forget(replica)
+        self.router.forget(replica)
         replica.endpoint.close()
 
     async def _tend(self, replica: Replica, checked: Callable[[], None]) -> NoReturn:
@@ -192,6 +195,7 @@ class Pool:
                 self._complain_at = monotonic() + _COMPLAINT_SECONDS
                 log.warning("Backends cannot be checked: %s", fault.message)
         elif shows_death(fault):
+            self.router.note_death(replica)
             self.deaths.note_death(replica)
         elif self._should_abandon(replica, fault):
             self.deaths.note_death(replica, since=began)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import TypeVar
+from zlib import crc32
 
 from gateway.config.settings import ModelOptions
 from gateway.core.errors import BackendFault, Unreachable
@@ -13,12 +14,14 @@ from gateway.core.garbage import detached
 from gateway.core.request import Json
 from gateway.telemetry.metrics import Metrics
 from gateway.upstream.conduct import Conduct, Visit
+from gateway.upstream.confinement import Confinement
 from gateway.upstream.deaths import POLL_SECONDS, shows_death
 from gateway.upstream.dialects.base import Dialect, Fetch
 from gateway.upstream.faults import Dropped, OutOfFiles
-from gateway.upstream.placing import Placing
 from gateway.upstream.pool import Pool
 from gateway.upstream.replica import Identity, Replica
+from gateway.upstream.routing.affinity import NO_PREFIX, Affinity
+from gateway.upstream.routing.ledger import Booking
 from gateway.upstream.sending import CallStage
 
 T = TypeVar("T")
@@ -43,10 +46,7 @@ class Backends:
     async def ask(self, question: Callable[[Dialect, Fetch], Awaitable[T]]) -> T:
         """A side call, such as tokenizing, with the same retries as a generation."""
         deadline, conduct = monotonic() + self.options.total_timeout, Conduct()
-        retries, deaths = (
-            Retries(self, random.randbytes(4), deadline, (), conduct),
-            self.pool.deaths,
-        )
+        retries, deaths = Retries(self, NO_PREFIX, deadline, (), conduct), self.pool.deaths
 
         def vet(path: str, body: Json | None) -> None:
             """A tokenizer can crash too. Only here is it known what it is asked."""
@@ -83,16 +83,19 @@ class Retries:
     def __init__(
         self,
         backends: Backends,
-        affinity: bytes,
+        affinity: Affinity | bytes,
         deadline: float,
         tried: Sequence[Replica] = (),
         conduct: Conduct | None = None,
     ) -> None:
         self._backends = backends
+        if isinstance(affinity, bytes):
+            affinity = Affinity(conversation=crc32(affinity))
         self._affinity = affinity
         self._deadline = deadline
         self._tried = list(tried)
         self._conduct = conduct or Conduct()
+        self._booking: Booking | None = None
         self._spent = 0
         self._resent = False
         self._blamed: tuple[tuple[Replica, int], ...] = ()  # each with its successes at the time
@@ -114,8 +117,8 @@ class Retries:
     async def place(self) -> None:
         """May wait, and may choose another replica. Raises if the request kills replicas."""
         pool, identity = self._backends.pool, self._backends.identity
-        placing = Placing(pool, identity, self._affinity, self._tried, self._conduct)
-        self.replica = await placing.replica(self.replica, self._deadline)
+        confinement = Confinement(pool, identity, self._affinity, self._tried, self._conduct)
+        self.replica = await confinement.replica(self.replica, self._deadline)
 
     def begin(self) -> Visit:
         conduct = self._conduct
@@ -124,14 +127,24 @@ class Retries:
         conduct.home = self.replica
         conduct.running += 1
         record.running[visit] = None
+        pool = self._backends.pool
+        if len(pool.replicas) > 1:
+            self._booking = pool.router.begin(visit, self._affinity)
         if record.deaths:
-            self._backends.pool.deaths.begin_trial(visit)
+            pool.deaths.begin_trial(visit)
         return visit
 
     def end(self) -> None:
         self._visit.ended, self._visit.cleared = monotonic(), True
         self._conduct.running -= 1
         del self._record.running[self._visit]
+        if self._booking is not None:
+            self._backends.pool.router.end(self._booking)
+            self._booking = None
+
+    def note_cached(self, tokens: int) -> None:
+        """What the engine says of this try's prompt corrects the router's guesses."""
+        self._visit.cached_tokens = tokens
 
     def note_success(self, is_answer: bool) -> None:
         replica, conduct = self.replica, self._conduct

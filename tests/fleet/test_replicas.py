@@ -67,7 +67,7 @@ def test_one_popular_conversation_overflows_to_the_other_replicas(routed, backgr
     answers = [background(routed.chat) for _ in range(24)]
     routed.wait_for_calls(24)
     gate.open()
-    assert sorted(len(replica.calls) for replica in routed.replicas)[-1] == 10  # 1.25 * 24 / 3
+    assert sorted(len(replica.calls) for replica in routed.replicas)[-1] <= 9
     assert {answer.result().text for answer in answers} == {"done"}
 
 

@@ -1,214 +1,204 @@
-"""The choice of replica, the breaker, the waits between retries, and replicas from DNS."""
+"""The choice of replica: by what is cached, by load, and alike on every gateway."""
 
-import asyncio
 import random
-import socket
 from collections import Counter
-from contextlib import asynccontextmanager
 from time import monotonic
-from types import SimpleNamespace
 
-import orjson
 import pytest
 
 from gateway.config.settings import ModelOptions
-from gateway.core.errors import BackendFault, backend_error
-from gateway.resources.errands import HostName
-from gateway.telemetry.metrics import Metrics
-from gateway.upstream import breaker, pool
-from gateway.upstream import retries as retrying
-from gateway.upstream.dialects.base import Facts
-from gateway.upstream.dialects.llamacpp import LlamaCpp
-from gateway.upstream.replica import Replica, identify
-from gateway.upstream.routing import choose
-from gateway.upstream.sending import send
-from tests.support.waiting import DEADLINE
-
-OPTIONS = ModelOptions()
-CONVERSATIONS = [b"%d" % number for number in range(2000)]
+from gateway.core.messages import Message, Text
+from gateway.upstream.conduct import Visit
+from gateway.upstream.replica import Replica
+from gateway.upstream.routing import router as routing
+from gateway.upstream.routing.affinity import NO_PREFIX, affinity_of, unrendered
+from gateway.upstream.routing.router import Router
 
 
-def replicas(*models):
-    """Healthy replicas, each of the model that is named."""
-    made = [Replica(f"http://replica{place}.test", OPTIONS) for place in range(len(models))]
-    for replica, model in zip(made, models, strict=True):
-        replica.dialect, replica.problem = LlamaCpp(Facts(model)), None
-        replica.identity = identify(replica.dialect)
-    return made
+def text(seed, size):
+    return random.Random(seed).randbytes(size // 2).hex()
 
 
-def test_conversations_spread_evenly_and_only_a_lost_replicas_move():
-    five = replicas(*"mmmmm")
-    homes = {one: choose(five, one) for one in CONVERSATIONS}
-    assert all(340 < count < 460 for count in Counter(homes.values()).values())
-    moved = {one for one in CONVERSATIONS if choose(five[:0:-1], one) is not homes[one]}
-    assert moved == {one for one in CONVERSATIONS if homes[one] is five[0]}
+def chat(system, *turns, scope="", streams=True):
+    messages = [Message("system", [Text(system)])]
+    messages += [Message(("user", "assistant")[n % 2], [Text(one)]) for n, one in enumerate(turns)]
+    return affinity_of(unrendered(messages), messages, scope, streams=streams)
 
 
-def test_gateways_of_any_version_agree():
-    three = replicas(*"mmm")
-    assert [three.index(choose(three, one)) for one in CONVERSATIONS[:8]] == [
-        2,
-        0,
-        2,
-        1,
-        1,
-        1,
-        0,
-        1,
-    ]
+def session(seed, system, turns):
+    """Each turn of a conversation that grows by 4 KB."""
+    history = [text(f"{seed}/{n}", 200 if n % 2 else 4000) for n in range(2 * turns)]
+    return [chat(system, *history[: 2 * turn + 1]) for turn in range(turns)]
 
 
-@pytest.mark.parametrize("count", [2, 3, 10])
-def test_no_choice_takes_a_replica_past_the_bound(count):
-    chance, fleet = random.Random(count), replicas(*"m" * count)
-    for _ in range(2000):
-        chosen = choose(fleet, chance.choice([b"hot"] * 5 + CONVERSATIONS[:3]))
-        chosen.load += 1
-        assert chosen.load < max(3, 1.25 * sum(one.load for one in fleet) / count + 1)
-        leaving = chance.choice(fleet)
-        leaving.load -= leaving.load > 0 and chance.random() < 0.8
+class Gateway:
+    """A router with its own view of the replicas, which it names by their numbers."""
+
+    def __init__(self, count):
+        self.router = Router()
+        self.replicas = [Replica(f"http://r{n}.test", ModelOptions()) for n in range(count)]
+
+    def choice(self, affinity):
+        return self.replicas.index(self.router.choose(self.replicas, affinity))
+
+    def start(self, affinity, on=None, written=0):
+        replica = self.replicas[self.choice(affinity) if on is None else on]
+        replica.load += 1
+        return self.router.begin(Visit(replica, monotonic(), written=written), affinity)
+
+    def send(self, affinity, on=None, cached=None):
+        booking = self.start(affinity, on, written=1)
+        booking.visit.replica.load -= 1
+        booking.visit.cached_tokens = cached
+        self.router.end(booking)
+        return self.replicas.index(booking.visit.replica)
 
 
-@pytest.mark.parametrize(
-    ("models", "unwell", "leader"),
-    [("abb", [], 1), ("ab", [], 0), ("abb", [1], 2), ("aba", [0], 2), ("abb", [1, 2], 0)],
-)
-def test_the_model_is_the_one_that_most_replicas_serve(models, unwell, leader):
-    fleet = pool.Pool(OPTIONS)
-    fleet.replicas = replicas(*models)
-    for place in unwell:
-        fleet.replicas[place].problem = "down"
-    assert fleet.leader() is fleet.replicas[leader]
+SYSTEM = text("system", 24_000)
+QUESTIONS = [text(number, 400) for number in range(1000)]
 
 
-def test_an_open_breaker_lets_one_trial_through_at_a_time(monkeypatch):
-    clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(breaker, "monotonic", lambda: clock.now)
-    one = breaker.Breaker()
-    for _ in range(3):
-        assert one.closed
-        one.failed()
-    assert not one.closed
-    clock.now += 3
-    assert one.closed
-    one.chosen()
-    assert not one.closed
-    one.succeeded()
-    one.chosen()
-    assert one.closed
+def test_short_conversations_spread_evenly_and_only_a_lost_replicas_move():
+    five, four = Gateway(5), Gateway(4)
+    homes = {one: five.choice(chat("Be brief.", one)) for one in QUESTIONS}
+    assert all(160 < count < 240 for count in Counter(homes.values()).values())
+    moved = {one for one in QUESTIONS if four.choice(chat("Be brief.", one)) != homes[one]}
+    assert moved == {one for one in QUESTIONS if homes[one] == 4}
 
 
-@pytest.fixture
-def waits(monkeypatch):
-    """The waits between retries, which take no time."""
-    seen = []
-
-    async def sleep(seconds):
-        seen.append(seconds)
-
-    monkeypatch.setattr(retrying, "asyncio", SimpleNamespace(sleep=sleep))
-    return seen
+def test_those_who_share_a_system_prompt_meet_on_any_gateway():
+    homes = set()
+    for system in [text(seed, 8000) for seed in range(30)]:
+        [home] = {Gateway(4).send(chat(system, question)) for question in QUESTIONS[:4]}
+        homes.add(home)
+    assert homes == {0, 1, 2, 3}
 
 
-def attempts_on(count, seconds=DEADLINE):
-    fleet = pool.Pool(OPTIONS)
-    fleet.replicas = replicas(*"m" * count)
-    backends = retrying.Backends(fleet, fleet.replicas[0].identity, "m", OPTIONS, send, Metrics())
-    return retrying.Retries(backends, b"", monotonic() + seconds)
+@pytest.mark.parametrize("spell", [str, lambda text: list(text.encode())], ids=["text", "ids"])
+def test_the_longest_prefix_wins(spell):
+    for longest in range(4):
+        gateway = Gateway(4)
+        for place in range(4):
+            shared = SYSTEM[: 20_000 if place == longest else 12_000]
+            gateway.send(affinity_of(spell(shared + text(place, 4000))), on=place)
+        assert gateway.choice(affinity_of(spell(SYSTEM))) == longest
 
 
-async def test_retries_on_one_replica_wait_a_random_and_growing_time(waits):
-    for _ in range(100):
-        attempts = attempts_on(1)
-        assert [await attempts.retry(backend_error("failed")) for _ in range(3)] == [1, 1, 0]
-    first, second = waits[::2], waits[1::2]
-    assert len(set(waits)) == 200
-    assert max(first) <= 0.2 < max(second) <= 0.4
+def test_a_prefix_matches_only_within_its_salt():
+    ours, theirs = (chat(SYSTEM, "Hello", scope=salt) for salt in "ab")
+    assert not {*ours.blocks} & {*theirs.blocks}
+    gateway = Gateway(8)
+    elsewhere = (gateway.choice(theirs) + 1) % 8
+    gateway.send(ours, on=elsewhere)
+    assert gateway.choice(ours) == elsewhere != gateway.choice(theirs)
 
 
-async def test_moving_to_a_sound_replica_does_not_wait(waits):
-    assert await attempts_on(2).retry(backend_error("failed"))
-    assert not waits
+def test_a_session_is_found_again_by_gateways_that_did_not_see_its_last_turn():
+    gateways, homes = [Gateway(8) for _ in range(4)], set()
+    for seed in range(20):
+        turns = session(seed, SYSTEM[:4000], 10)
+        visited = [gateways[n % 4].send(turn) for n, turn in enumerate(turns)]
+        assert len(set(visited[3:])) == 1
+        homes.add(visited[-1])
+    assert len(homes) > 5
 
 
-@pytest.mark.parametrize(("asked", "retried"), [(1, True), (60, False)])
-async def test_a_backends_retry_after_is_honoured(waits, asked, retried):
-    assert await attempts_on(1).retry(BackendFault("overloaded", "", "", asked)) is retried
-    assert [wait >= asked for wait in waits] == [True] * retried
+def test_a_session_that_had_to_move_stays_where_it_went():
+    gateway, turns = Gateway(4), session(0, SYSTEM, 8)
+    for turn in turns[:4]:
+        home = gateway.send(turn)
+    moved = gateway.send(turns[4], on=(home + 1) % 4)
+    assert [gateway.send(turn) for turn in turns[5:]] == [moved] * 3
 
 
-async def test_an_answer_that_outlasts_its_deadline_is_not_the_replicas_fault():
-    attempts = attempts_on(2, seconds=0)
-    for _ in range(3):
-        assert not await attempts.retry(BackendFault("backend_timeout", ""), midway=True)
-    assert attempts.replica.available
+@pytest.mark.parametrize(("waiting", "stays"), [(8_000, True), (400_000, False)])
+def test_unread_tokens_outweigh_a_cache_until_the_first_token(waiting, stays):
+    gateway, ours = Gateway(2), chat(SYSTEM, "Hello")
+    home = gateway.send(ours)
+    other = gateway.start(affinity_of(text("other", waiting)), on=home)
+    assert (gateway.choice(ours) == home) is stays
+    other.visit.written = 1
+    assert gateway.choice(ours) == home
 
 
-async def until(condition):
-    async with asyncio.timeout(DEADLINE):
-        while not condition():
-            await asyncio.sleep(0.005)
+def test_an_unstreamed_prompt_is_taken_to_be_read_in_time():
+    gateway, ours = Gateway(2), chat(SYSTEM, "Hello")
+    home = gateway.send(ours)
+    other = gateway.start(affinity_of(text("other", 400_000), streams=False), on=home)
+    assert gateway.choice(ours) != home
+    other.visit.sent -= 60
+    assert gateway.choice(ours) == home
 
 
-@asynccontextmanager
-async def watched(url):
-    fleet = pool.Pool(ModelOptions(backends=[url], dialect="tgi", health_interval=0.02))
-    watching = asyncio.create_task(fleet.watch(lambda: None))
-    try:
-        yield fleet
-        assert not watching.done()
-    finally:
-        watching.cancel()
-        await asyncio.wait([watching])
+def test_a_hot_prefix_spreads_as_far_as_its_load_needs():
+    for running, least, most in [(2, 1, 1), (16, 2, 4), (200, 8, 8)]:
+        gateway = Gateway(8)
+        for question in QUESTIONS[:running]:
+            gateway.start(chat(SYSTEM, question), written=1)
+        assert least <= sum(replica.load > 0 for replica in gateway.replicas) <= most
+    assert max(replica.load for replica in gateway.replicas) <= 26
 
 
-async def test_replicas_come_and_go_with_a_dns_name(monkeypatch):
-    release, answer = asyncio.Event(), {"127.0.0.2", "127.0.0.3"}
-
-    async def resolve(name, seconds):
-        assert name.name == "pods.test"
-        if not answer:
-            raise socket.gaierror("no such name")
-        return set(answer)
-
-    async def pod(reader, writer):
-        body = orjson.dumps({"model_id": "m", "max_total_tokens": 99})
-        if (await reader.read(4096)).startswith(b"POST"):
-            await release.wait()
-            body = writer.get_extra_info("sockname")[0].encode()
-        writer.write(b"HTTP/1.1 200 OK\r\n\r\n" + body)
-        writer.close()
-
-    def healthy(fleet):
-        return {r.endpoint.url.split(":")[1][2:] for r in fleet.replicas if r.available}
-
-    monkeypatch.setattr(pool, "resolve", resolve)
-    try:
-        first = await asyncio.start_server(pod, "127.0.0.2", 0)
-    except OSError:
-        pytest.skip("this system has only one loopback address")
-    port = first.sockets[0].getsockname()[1]
-    rest = await asyncio.start_server(pod, ["127.0.0.3", "127.0.0.4"], port)
-    async with first, rest, watched(f"dns+http://pods.test:{port}") as fleet:
-        await until(lambda: healthy(fleet) == answer)
-        leaving, staying = fleet.replicas
-        call = asyncio.create_task(leaving.endpoint.post("/", b"", b"", monotonic() + DEADLINE))
-        answer ^= {"127.0.0.2", "127.0.0.4"}
-        await until(lambda: healthy(fleet) == answer and len(fleet.replicas) == 2)
-        assert staying in fleet.replicas
-        release.set()
-        assert await (await call).read_all(monotonic() + DEADLINE) == b"127.0.0.2"
-        answer.clear()
-        await asyncio.sleep(0.1)
-        assert healthy(fleet) == {"127.0.0.3", "127.0.0.4"}
+def test_prompts_that_share_nothing_go_to_the_least_loaded():
+    gateway = Gateway(4)
+    for seed in range(400):  # until it has seen that no system prompt comes again
+        gateway.send(chat(text(seed, 4000), "Hello"))
+    for seed in range(400, 440):
+        gateway.start(chat(text(seed, 4000), "Hello"))
+    assert [replica.load for replica in gateway.replicas] == [10] * 4
 
 
-async def test_a_name_that_cannot_be_looked_up_is_a_warning(caplog):
-    async with watched("dns+http://empty..label:80") as fleet:
-        await until(lambda: "Cannot resolve" in caplog.text)
-        assert not fleet.replicas
+def test_calls_without_a_prefix_take_turns_among_the_least_loaded():
+    gateway = Gateway(3)
+    assert [gateway.send(NO_PREFIX) for _ in range(6)] == [0, 1, 2] * 2
+    gateway.start(NO_PREFIX, on=1)
+    assert [gateway.send(NO_PREFIX) for _ in range(4)] == [0, 2] * 2
 
 
-async def test_a_dual_stack_name_is_one_replica():
-    assert await pool.resolve(HostName("localhost"), DEADLINE) == {"127.0.0.1"}
+@pytest.mark.parametrize(("cached", "trusted"), [(None, True), (1000, True), (0, False)])
+def test_an_engine_that_has_evicted_shows_what_else_is_gone(cached, trusted):
+    gateway, ours, witness = Gateway(2), chat(SYSTEM, "Hello"), affinity_of(text("witness", 4000))
+    away = 1 - gateway.choice(ours)
+    gateway.send(ours, on=away)
+    gateway.send(affinity_of(text("filler", 100_000)), on=away)
+    gateway.send(witness, on=away)
+    gateway.send(affinity_of(text("more", 20_000)), on=away)
+    gateway.send(witness, on=away, cached=cached)
+    assert (gateway.choice(ours) == away) is trusted
+
+
+def test_an_engine_without_a_prefix_cache_is_chosen_by_load_until_it_shows_one():
+    gateway, ours = Gateway(2), chat(SYSTEM, "Hello")
+    for _ in range(20):
+        home = gateway.send(ours, cached=0)
+    gateway.start(NO_PREFIX, on=home)
+    assert gateway.choice(ours) != home
+    gateway.send(ours, on=home, cached=6000)
+    assert gateway.choice(ours) == home
+
+
+def test_a_replica_that_died_is_taken_to_be_empty():
+    gateway, ours = Gateway(2), chat(SYSTEM, "Hello")
+    home = gateway.choice(ours)
+    gateway.send(ours, on=1 - home)
+    gateway.router.note_death(gateway.replicas[1 - home])
+    assert gateway.choice(ours) == home
+
+
+def test_memory_is_bounded_and_keeps_the_newest(monkeypatch):
+    monkeypatch.setattr(routing, "_MOST_BLOCKS", 1000)
+    gateway, ours = Gateway(2), chat(SYSTEM, "Hello")
+    away = 1 - gateway.choice(ours)
+    for seed in range(100):
+        gateway.send(affinity_of(text(seed, 20_000)))
+        gateway.send(ours, on=away)
+        assert sum(map(len, gateway.router._ledgers.values())) <= 1000
+    assert gateway.choice(ours) == away
+    assert not gateway.router._running
+
+
+@pytest.mark.parametrize("prompt", ["", "\ud800" * 300, [2**70] * 300, "x" * 3_000_000], ids=len)
+def test_any_prompt_is_routed_by_few_blocks(prompt):
+    affinity, gateway = affinity_of(prompt), Gateway(3)
+    assert len(affinity.blocks) <= 144
+    assert gateway.send(affinity) == gateway.send(affinity)

@@ -9,18 +9,19 @@ from gateway.upstream.deaths import ALONE_SECONDS, SURVIVED_TOKENS
 from gateway.upstream.faults import timed_out
 from gateway.upstream.pool import Pool
 from gateway.upstream.replica import Identity, Replica
+from gateway.upstream.routing.affinity import Affinity
 
 _POLL_SECONDS = 0.025
 
 
-class Placing:
+class Confinement:
     """For one call. Where `Pool.pick` looks at the replicas, this looks at the request."""
 
     def __init__(
         self,
         pool: Pool,
         identity: Identity,
-        affinity: bytes,
+        affinity: Affinity,
         tried: list[Replica],
         conduct: Conduct,
     ) -> None:
@@ -76,9 +77,10 @@ class Placing:
     async def _trial(self, record: Record) -> Replica:
         pool = self._pool
         candidates = partial(pool.candidates, self._identity, self._tried, self._conduct.key)
+        choose = partial(pool.router.choose, affinity=self._affinity)
         record.doubts += 1
         try:
-            replica = await pool.deaths.wait_for_trial(record, candidates, self._affinity)
+            replica = await pool.deaths.wait_for_trial(record, candidates, choose)
         finally:
             record.doubts -= 1
         record.refuse_if_barred()
