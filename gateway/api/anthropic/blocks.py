@@ -10,8 +10,18 @@ from typing_extensions import TypedDict
 from gateway.api.fields import string_at
 from gateway.api.http.body import List
 from gateway.core.errors import invalid, unsupported
-from gateway.core.messages import Message, MessagePart, Reasoning, Text, ToolCall, ToolResult
+from gateway.core.messages import (
+    Image,
+    Message,
+    MessagePart,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+    joined,
+)
 from gateway.core.request import Json
+from gateway.media.reading import from_base64, from_url, misplaced, not_fetched
 
 # Claude Code's first system block differs between conversations, which would spoil prefix caches.
 _BILLING = "x-anthropic-billing-header"
@@ -51,21 +61,40 @@ class History:
             self.messages.append(Message("system", [Text(text)]))
 
     def _add_user(self, content: str | list[Json], param: str) -> None:
-        results, texts = [], []
+        results: list[Message] = []
+        pieces: list[str | Image] = []
         for block, at in _blocks(content, param):
             if block.get("type") == "tool_result":
                 results.append(Message("tool", [self._result(block, at)]))
             else:
-                texts.append(self._text(block, at))
+                pieces += self._pieces(block, at)
         self.messages += results
-        if any(texts) or not results:
-            self.messages.append(Message("user", [Text(_joined(texts))]))
+        if any(pieces) or not results:
+            self.messages.append(Message("user", joined(pieces, _BETWEEN_BLOCKS)))
 
     def _result(self, block: Json, param: str) -> ToolResult:
-        text = self._texts(block.get("content") or "", f"{param}.content")
-        if block.get("is_error") and not text.lower().startswith("error"):  # templates have no flag
-            text = f"Error: {text}"
-        return ToolResult(string_at(block, "tool_use_id", param), text)
+        pieces = self._all_pieces(block.get("content") or "", f"{param}.content")
+        content = [*joined(pieces, _BETWEEN_BLOCKS)]
+        if block.get("is_error"):  # templates have no flag
+            text = content[0].text if isinstance(content[0], Text) else None
+            if text is None:
+                content.insert(0, Text("Error: "))
+            elif not text.lower().startswith("error"):
+                content[0] = Text(f"Error: {text}")
+        return ToolResult.of(string_at(block, "tool_use_id", param), content)
+
+    def _all_pieces(self, content: object, param: str) -> list[str | Image]:
+        return [one for block, at in _blocks(content, param) for one in self._pieces(block, at)]
+
+    def _pieces(self, block: Json, param: str) -> list[str | Image]:
+        """Of a block in a place where images may be."""
+        kind, source = block.get("type"), block.get("source")
+        if kind == "image":
+            return [_image(source, f"{param}.source")]
+        if kind == "document" and isinstance(source, dict) and source.get("type") == "content":
+            inner = self._all_pieces(source.get("content"), f"{param}.source.content")
+            return [*_labels(block, "title", "context"), *inner]
+        return [self._text(block, param)]
 
     def _assistant_parts(self, content: str | list[Json], param: str) -> Iterator[MessagePart]:
         for block, at in _blocks(content, param):
@@ -103,7 +132,9 @@ class History:
         if kind in ("tool_use", "tool_result", "thinking"):
             role = "a user" if kind == "tool_result" else "an assistant"
             raise invalid(param, f"{param}: a {kind} block belongs directly in {role} message.")
-        raise unsupported(param, f"{param}: only text is supported, not {kind[:40]!r}.")
+        if kind == "image":
+            raise misplaced(param)
+        raise unsupported(param, f"{param}: only text and images are supported, not {kind[:40]!r}.")
 
     def _document(self, block: Json, param: str) -> str:
         source = block.get("source")
@@ -135,6 +166,18 @@ def _blocks(content: object, param: str) -> Iterator[tuple[Json, str]]:
     if not (isinstance(content, list) and all(isinstance(block, dict) for block in content)):
         raise invalid(param, f"{param}: should be a string or a list of blocks.")
     return ((block, f"{param}[{place}]") for place, block in enumerate(content))
+
+
+def _image(source: object, param: str) -> Image:
+    if not isinstance(source, dict):
+        raise invalid(param, f"{param}: should be an object.")
+    if (kind := source.get("type")) == "base64":
+        return from_base64(string_at(source, "data", param), f"{param}.data")
+    if kind == "url":
+        return from_url(source.get("url"), f"{param}.url")
+    if kind == "file":
+        raise not_fetched(param)
+    raise invalid(f"{param}.type", f"{param}.type: should be base64.")
 
 
 def _labels(block: Json, *names: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal, NotRequired
+from typing import Any, Literal, NotRequired
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
@@ -12,14 +12,18 @@ from gateway.api.http.body import List
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.messages import (
+    Content,
+    Image,
     Message,
     MessagePart,
     Reasoning,
     Text,
     ToolCall,
     ToolResult,
+    joined,
 )
 from gateway.core.request import Json
+from gateway.media.reading import from_url, misplaced, not_fetched
 
 _open_shape = with_config(ConfigDict(strict=True, extra="allow"))
 
@@ -27,6 +31,7 @@ _open_shape = with_config(ConfigDict(strict=True, extra="allow"))
 _TEXT_PARTS = {"refusal": "refusal"} | dict.fromkeys(
     ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
 )
+_IMAGE_PARTS = ("image_url", "input_image")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -83,12 +88,12 @@ def _message(given: ChatMessage, param: str, call_id: str | None, settings: Sett
     if content is None and role not in ("assistant", "function"):
         raise invalid(f"{param}.content", f"{param}.content: Field required.")
     extras = _extras(given, param)
-    text = text_of(content or extras.get("refusal") or "", f"{param}.content")
+    said = content_of(content or extras.get("refusal") or "", f"{param}.content", role)
     if role == "function":
-        return Message("tool", (ToolResult(call_id, text),), extras)
+        return Message("tool", (ToolResult.of(call_id, said),), extras)
     if role == "tool":
-        return Message(role, (ToolResult(extras.pop("tool_call_id", None), text),), extras)
-    parts: list[MessagePart] = [*_reasoning(extras), Text(text)]
+        return Message(role, (ToolResult.of(extras.pop("tool_call_id", None), said),), extras)
+    parts: list[MessagePart] = [*_reasoning(extras), *said]
     calls = [
         (call.get("id"), _function(call, f"{param}.tool_calls[{place}].function"))
         for place, call in enumerate(given.get("tool_calls") or ())
@@ -122,22 +127,36 @@ def _reasoning(fields: Json) -> list[Reasoning]:
     return [Reasoning(thought)] if thought and isinstance(thought, str) else []
 
 
-def text_of(content: object, param: str) -> str:
+def content_of(content: object, param: str, role: str) -> Content:
+    """One text, unless there are images."""
     if isinstance(content, str):
-        return content
+        return (Text(content),)
     if not isinstance(content, list):
         raise invalid(param, f"{param}: should be a string or a list of parts.")
-    texts = []
-    for place, part in enumerate(content):
-        kind = str(part.get("type") if isinstance(part, dict) else None)
-        if kind not in _TEXT_PARTS:
-            message = f"{param}[{place}]: only text is supported, not {kind[:40]!r}."
-            raise unsupported(f"{param}[{place}]", message)
-        field = _TEXT_PARTS[kind]
-        if not isinstance(part.get(field), str):
-            raise invalid(f"{param}[{place}].{field}", f"{param}[{place}].{field}: give a string.")
-        texts.append(part[field])
-    return "".join(texts)
+    return joined([_part(one, f"{param}[{at}]", role) for at, one in enumerate(content)], "")
+
+
+def text_of(content: object, param: str) -> str:
+    """Of a content that can have no images."""
+    return "".join([one.text for one in content_of(content, param, "") if isinstance(one, Text)])
+
+
+def _part(part: Any, param: str, role: str) -> str | Image:
+    kind = str(part.get("type") if isinstance(part, dict) else None)
+    if field := _TEXT_PARTS.get(kind):
+        if not isinstance(text := part.get(field), str):
+            raise invalid(f"{param}.{field}", f"{param}.{field}: give a string.")
+        return text
+    if kind not in _IMAGE_PARTS:
+        raise unsupported(param, f"{param}: only text and images are supported, not {kind[:40]!r}.")
+    if role not in ("user", "tool", "function"):
+        raise misplaced(param)
+    given = part.get("image_url")
+    if given is None and part.get("file_id"):
+        raise not_fetched(f"{param}.file_id")
+    if isinstance(given, dict):
+        return from_url(given.get("url"), f"{param}.image_url.url")
+    return from_url(given, f"{param}.image_url")
 
 
 def past_call(id: str, name: str, arguments: str | Json | None, settings: Settings) -> ToolCall:

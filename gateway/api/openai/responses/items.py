@@ -7,7 +7,7 @@ import orjson
 
 from gateway.api.fields import string_at, validate_at
 from gateway.api.http.body import Body, List
-from gateway.api.openai.messages import past_call, text_of
+from gateway.api.openai.messages import content_of, past_call, text_of
 from gateway.api.openai.responses.tools import SEARCH, Toolbox, function_name
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
@@ -38,8 +38,8 @@ def read_items(items: Sequence[Json], toolbox: Toolbox, settings: Settings) -> l
     """Tools that the items bring are added to `toolbox`. References are passed over."""
     turns: list[_Turn] = []
     for place, item in enumerate(items):
-        for role, part in _read(item, f"input[{place}]", toolbox, settings):
-            if not (turns and turns[-1].is_continued_by(role, part)):
+        for number, (role, part) in enumerate(_read(item, f"input[{place}]", toolbox, settings)):
+            if not (number or (turns and turns[-1].is_continued_by(role, part))):
                 turns.append(_Turn(role))
             turns[-1].add(part)
     return [Message(turn.role, turn.parts) for turn in turns]
@@ -74,7 +74,8 @@ def _read(
     elif kind == "message":
         if string_at(item, "role", param) not in _ROLES:
             raise invalid(f"{param}.role", f"{param}.role: should be one of {', '.join(_ROLES)}.")
-        yield item["role"], Text(text_of(item.get("content"), f"{param}.content"))
+        for part in content_of(item.get("content"), f"{param}.content", item["role"]):
+            yield item["role"], part
     elif kind == "reasoning":
         field = "content" if item.get("content") else "summary"
         if thought := text_of(item.get(field) or "", f"{param}.{field}"):
@@ -82,8 +83,8 @@ def _read(
     elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
         yield "assistant", _call(item, kind, param, settings)
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        output = text_of(item.get("output"), f"{param}.output")
-        yield "tool", ToolResult(string_at(item, "call_id", param), output)
+        output = content_of(item.get("output"), f"{param}.output", "tool")
+        yield "tool", ToolResult.of(string_at(item, "call_id", param), output)
     elif kind == "tool_search_output":
         names = ", ".join(_load_tools(item, param, toolbox))
         found = f"These tools can now be called: {names}." if names else "No tool was found."
