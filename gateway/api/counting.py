@@ -11,6 +11,7 @@ from gateway.core.caller import Caller
 from gateway.core.errors import GatewayError, Overflow, invalid, unsupported
 from gateway.core.garbage import drop_frames
 from gateway.core.request import Chat, Json, Request
+from gateway.pipeline.job import ServedModel
 from gateway.raw.images.prompt import counted, image_prompt
 from gateway.raw.images.rendering import Illustrated
 from gateway.raw.prepared import Prepared, prepare
@@ -33,27 +34,33 @@ async def count_tokens(
     if wire.keeps_items:
         recalled = await wire.recall(kept_items(service, exchange, key, model), service.settings)
         exchange.holding.add(2 * recalled)
-    if exchange.body_bytes > MAX_CHARACTERS and _characters(wire.request) > MAX_CHARACTERS:
-        raise _too_long()
-    profile = replace(profile_of(model), max_input=None)
-    # With no `large_body`, any length is prepared.
-    caller = Caller(name=key.name if key else "", calls=report.calls, budget=exchange.holding)
-    prepared = await in_thread(prepare, wire.request, caller, profile)
-    report.ignored = prepared.ignored
-    (text,) = prepared.prompts
-    if len(text) > MAX_CHARACTERS:
-        raise _too_long()
-    exchange.holding.add(4 * len(text))
-    if prepared.illustrated:
-        tokens: int | None = await _with_images(prepared, prepared.illustrated, exchange)
-    else:
-        tokens = (await Encoder(profile).prompt(text, rendered=True)).tokens
+    _, tokens = await measure_prompt(wire.request, model, exchange, key)
     if tokens is None:
         message = "Counting needs a tokenizer. Start the gateway with --tokenizer REPO_OR_DIR."
         raise unsupported("model", message)
     if exchange.tab is not None:
         exchange.tab.settle(tokens)
     await exchange.respond_json(envelope | {"input_tokens": tokens})
+
+
+async def measure_prompt(
+    request: Request, model: ServedModel, exchange: Exchange, key: Key | None
+) -> tuple[int, int | None]:
+    """The prompt's characters, and its tokens if anything can count them."""
+    if exchange.body_bytes > MAX_CHARACTERS and _characters(request) > MAX_CHARACTERS:
+        raise _too_long()
+    profile, report = replace(profile_of(model), max_input=None), exchange.report
+    # With no `large_body`, any length is prepared.
+    caller = Caller(name=key.name if key else "", calls=report.calls, budget=exchange.holding)
+    prepared = await in_thread(prepare, request, caller, profile)
+    report.ignored = prepared.ignored
+    (text,) = prepared.prompts
+    if len(text) > MAX_CHARACTERS:
+        raise _too_long()
+    exchange.holding.add(4 * len(text))
+    if prepared.illustrated:
+        return len(text), await _with_images(prepared, prepared.illustrated, exchange)
+    return len(text), (await Encoder(profile).prompt(text, rendered=True)).tokens
 
 
 async def _with_images(prepared: Prepared, illustrated: Illustrated, exchange: Exchange) -> int:

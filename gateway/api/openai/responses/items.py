@@ -8,7 +8,9 @@ import orjson
 from gateway.api.fields import string_at, validate_at
 from gateway.api.http.body import Body, List
 from gateway.api.openai.messages import content_of, past_call, text_of
+from gateway.api.openai.responses.notes import NOTES
 from gateway.api.openai.responses.tools import SEARCH, Toolbox, function_name
+from gateway.api.openai.responses.updates import UPDATE, update_tools
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid, unsupported
 from gateway.core.messages import Message, MessagePart, Reasoning, Role, Text, ToolCall, ToolResult
@@ -91,6 +93,10 @@ def _read(
         yield "tool", ToolResult(str(item.get("call_id") or SEARCH), found)
     elif kind == "additional_tools":
         _load_tools(item, param, toolbox)
+    elif kind == UPDATE:
+        update_tools(item, param, toolbox)
+    elif kind in NOTES:
+        yield from NOTES[kind](item, param)
     elif kind == "compaction":
         yield "user", Text(_BEFORE_SUMMARY + _summary(item, param))
     elif kind in _PICTURES or not (kind.endswith(("_call", "_output")) or kind.startswith("mcp_")):
