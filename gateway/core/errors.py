@@ -17,6 +17,7 @@ Code = Literal[
     "nan_output",
     "empty_output",
     "format_violation",
+    "websocket_unsupported",
     "rate_limit_exceeded",
     "overloaded",
     "internal_error",
@@ -40,6 +41,7 @@ STATUS: dict[Code, int] = {
     "nan_output": 422,
     "empty_output": 422,
     "format_violation": 422,
+    "websocket_unsupported": 426,  # at which Codex turns to HTTP; at any other it tries again
     "rate_limit_exceeded": 429,
     "overloaded": 429,
     "internal_error": 500,
