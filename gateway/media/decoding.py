@@ -1,61 +1,61 @@
 """Decodes a request's images before a backend sees them, so that a broken one is the caller's."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from gateway.core.caller import Budget
 from gateway.core.messages import Image
 from gateway.media.limits import refuse_odd_size, refuse_too_many
-from gateway.resources.threads import in_thread
+from gateway.resources.threads import in_thread, in_thread_to_the_end
 
-if TYPE_CHECKING:
-    from gateway.media.picture import Picture
+Size = tuple[int, int]
 
 _REMEMBERED = 4096
+_BYTES_PER_PIXEL, _WEBP_BYTES_PER_PIXEL = 9, 16  # with a second copy, and with libwebp's own
 
-# The pixels of images that were whole and needed no change, by digest. An agent sends its
-# screenshots again with every turn.
-_known: dict[str, tuple[int, int]] = {}
+# The images that were whole and needed no change, by digest. An agent sends its screenshots again
+# with every turn.
+_known: dict[str, Size] = {}
 
 
 async def decoded(images: Sequence[Image], budget: Budget | None = None) -> list[Image]:
     """The images, each in a form that all engines read alike. One is in memory at a time."""
     refuse_too_many(images)
-    ready, pixels = [], 0
+    sizes = await in_thread(_sizes, images)
+    return [
+        image if image.digest in _known else await _decode(image, size, budget)
+        for image, size in zip(images, sizes, strict=True)
+    ]
+
+
+def _sizes(images: Sequence[Image]) -> list[Size]:
+    """All are checked before any is decoded, so that a refusal is quick."""
+    from gateway.media.picture import size_of  # a gateway that gets no image never loads Pillow
+
+    sizes, pixels = [], 0
     for image in images:
-        if size := _known.get(image.digest):
-            refuse_odd_size(*size, pixels, image.param)
-            ready.append(image)
-        else:
-            plain, size = await _decode(image, pixels, budget)
-            ready.append(plain)
-        pixels += size[0] * size[1]
-    return ready
+        width, height = _known.get(image.digest) or size_of(image)
+        refuse_odd_size(width, height, pixels, image.param)
+        sizes.append((width, height))
+        pixels += width * height
+    return sizes
 
 
-async def _decode(
-    image: Image, pixels_before: int, budget: Budget | None
-) -> tuple[Image, tuple[int, int]]:
-    picture = await in_thread(_opened, image)
-    size, needed = picture.size, picture.bytes_needed
-    refuse_odd_size(*size, pixels_before, image.param)
+async def _decode(image: Image, size: Size, budget: Budget | None) -> Image:
+    from gateway.media.picture import plain
+
+    each = _WEBP_BYTES_PER_PIXEL if image.media_type == "image/webp" else _BYTES_PER_PIXEL
+    needed = 2 * len(image.base64) + each * size[0] * size[1]
     if budget:
         budget.add(needed)
     try:
-        plain = await in_thread(picture.plain)
+        ready = await in_thread_to_the_end(plain, image)
     finally:
         if budget:
             budget.remove(needed)
-    if plain is image:
+    if ready is image:
         if len(_known) >= _REMEMBERED:
             del _known[next(iter(_known))]
         _known[image.digest] = size
     elif budget:
-        budget.add(len(plain.base64))
-    return plain, size
-
-
-def _opened(image: Image) -> "Picture":
-    from gateway.media.picture import Picture  # a gateway that gets no image never loads Pillow
-
-    return Picture(image)
+        budget.add(len(ready.base64))
+    return ready

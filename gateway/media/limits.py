@@ -25,7 +25,7 @@ def refuse_odd_size(width: int, height: int, pixels_before: int, param: str) -> 
     short, long = sorted((width, height))
     if width * height > MOST_PIXELS or long > LONGEST_SIDE:
         limit = f"the limit is {MOST_PIXELS:,} in all and {LONGEST_SIDE:,} a side. Scale it down"
-    elif long > MOST_ASPECT * short:
+    elif long > MOST_ASPECT * short or not short:
         limit = f"one side may be at most {MOST_ASPECT} times the other. Crop or pad it"
     elif pixels_before + width * height > MOST_PIXELS_IN_ALL:
         limit = f"a request's images may have {MOST_PIXELS_IN_ALL:,} together. Send fewer"
