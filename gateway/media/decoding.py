@@ -1,6 +1,7 @@
 """Decodes a request's images before a backend sees them, so that a broken one is the caller's."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from gateway.core.caller import Budget
 from gateway.core.messages import Image
@@ -48,7 +49,7 @@ async def _decode(image: Image, size: Size, budget: Budget | None) -> Image:
     if budget:
         budget.add(needed)
     try:
-        ready = await in_thread_to_the_end(plain, image)
+        ready = await in_thread_to_the_end(partial(plain, image))
     finally:
         if budget:
             budget.remove(needed)
