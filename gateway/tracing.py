@@ -109,7 +109,8 @@ class RequestSpan:
         name = f"text_completion {attributes['gen_ai.request.model']}"
         parent = trace.set_span_in_context(self._span, Context())
         span = self._tracer.start_span(name, parent, trace.SpanKind.CLIENT, attributes)
-        steps = next_stage(replace(dispatch, headers=_with_context(dispatch.headers, span)))
+        headers = _with_context(dispatch.headers, span)
+        steps = next_stage(replace(dispatch, headers=headers, shortcut=None))
         written = 0
         try:
             async with aclosing(steps):

@@ -62,6 +62,8 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
     caller = _caller(request, exchange, key, bool(may_fall_back))
     job = Job(request, caller, model, service.settings, report, exchange.holding, exchange.tab)
     job.keeps_answer = not request.stream or wire.keeps_items or exchange.trace is not None
+    if request.stream and exchange.has_line and exchange.trace is None:
+        job.shortcut = exchange.send_at_once
     try:
         deltas = service.state.pipeline(job)
         try:
@@ -92,7 +94,7 @@ def _model(wire: Wire, service: Service, exchange: Exchange, key: Key | None) ->
 def kept_items(
     service: Service, exchange: Exchange, key: Key | None, model: ServedModel
 ) -> KeptItems:
-    off = model.options.cache == "off" or exchange.trace or _cache_mode(exchange) == "bypass"
+    off = model.options.cache == "off" or exchange.trace or cache_mode(exchange) == "bypass"
     ttl = None if off else model.options.cache_ttl
     return KeptItems(service.state.store, key.name if key else "", ttl)
 
@@ -102,8 +104,8 @@ def _caller(request: Request, exchange: Exchange, key: Key | None, may_fall_back
         name=key.name if key else "",
         priority=key.priority if key else 0,
         metered=exchange.tab is not None,
-        cache="bypass" if exchange.trace else _cache_mode(exchange),
-        forwarded_headers=_forwarded(exchange),
+        cache="bypass" if exchange.trace else cache_mode(exchange),
+        forwarded_headers=forwarded_headers(exchange),
         large_body=exchange.body_bytes > LARGE_BODY_BYTES or request.is_long,
         may_fall_back=may_fall_back,
         span=exchange.span,
@@ -112,7 +114,7 @@ def _caller(request: Request, exchange: Exchange, key: Key | None, may_fall_back
     )
 
 
-def _cache_mode(exchange: Exchange) -> CacheMode:
+def cache_mode(exchange: Exchange) -> CacheMode:
     if exchange.headers.get(b"x-use-cache", b"").lower() in (b"0", b"false"):
         return "bypass"
     if b"cache-control" in exchange.headers:
@@ -124,7 +126,7 @@ def _cache_mode(exchange: Exchange) -> CacheMode:
     return "use"
 
 
-def _forwarded(exchange: Exchange) -> bytes:
+def forwarded_headers(exchange: Exchange) -> bytes:
     """The only request headers that reach a backend."""
     lines = b"x-request-id: %s\r\n" % exchange.report.request_id.encode()
     parent = exchange.headers.get(b"traceparent")

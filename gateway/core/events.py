@@ -4,8 +4,9 @@ Events are made once per token, so they are structs, at a fraction of a dataclas
 ever part of a cycle, and nothing changes one after yielding it.
 """
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -20,6 +21,8 @@ LOGPROB_FLOOR = -9999.0
 
 # The size of a delta that is not folded further, in characters; a logprob counts as several.
 _FULL, _LOGPROB = 8 * 1024, 8
+
+_TEXT = attrgetter("text")
 
 MOST = 2**30 - 1  # above any token id or count
 Natural = Annotated[int, Meta(ge=0, lt=MOST)]
@@ -108,19 +111,25 @@ class Delta(Struct, gc=False):
 
     @property
     def characters(self) -> int:
-        return sum([len(part.text) for part in self.parts])
+        return sum(map(len, map(_TEXT, self.parts)))
 
     @property
     def logprobs(self) -> int:
         """About how many tokens and alternatives it holds, which is what it costs to write."""
-        count = 0
-        for tokens in (self.tokens, self.prefill):
-            count += len(tokens) * (1 + len(tokens[-1].top)) if tokens else 0
-        return count
+        if not (self.tokens or self.prefill):
+            return 0
+        lists = filter(None, (self.tokens, self.prefill))
+        return sum([len(tokens) * (1 + len(tokens[-1].top)) for tokens in lists])
 
 
 Steps = AsyncGenerator[Step, None]
 Deltas = AsyncGenerator[Delta, None]
+
+# Most of a stream is plain text, one token at a time, while every layer above is only waiting.
+# Such a token goes from socket to socket in plain calls, and wakes no task. A shortcut either
+# takes all of it and returns True, or changes nothing, and the token is then yielded as usual.
+Shortcut = Callable[[Delta], bool]
+TokenShortcut = Callable[[Token], bool]
 
 
 def fold(deltas: Sequence[Delta]) -> list[Delta]:
@@ -159,8 +168,10 @@ def _join(deltas: list[Delta]) -> Delta:
     return Delta(first.index, parts, tokens, deltas[-1].finish, first.echo, first.prefill)
 
 
-def join_parts(parts: Iterable[Part]) -> list[Part]:
+def join_parts(parts: Sequence[Part]) -> list[Part]:
     """Makes one part of each run of text, of reasoning, or of the same call."""
+    if {*map(type, parts)} == {Text}:  # as in most answers
+        return [Text("".join(map(_TEXT, parts)))]
     return [_join_run(list(run)) for _, run in groupby(parts, _run_of)]
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn, Protocol
 from msgspec import Struct
 
 from gateway.core.caller import Caller
-from gateway.core.events import Deltas
+from gateway.core.events import Deltas, Shortcut
 from gateway.core.request import Format, RawPrompt, Request, Sampling
 from gateway.core.usage import UsageMeter
 from gateway.core.vectors import Task, Vectorizer
@@ -24,6 +24,9 @@ class Attempt(Struct):
     number: int = 0  # each number samples differently
     constrained: bool = True  # False leaves the grammar off, so that a tool can still be called
     waited: float = 0  # seconds spent waiting for a place, which count against the first token
+    # Once it has yielded some text, a generator may offer more to this. It must still yield every
+    # few hundred tokens, so that the answer is weighed.
+    shortcut: Shortcut | None = None
 
 
 class Extent(Struct, gc=False):

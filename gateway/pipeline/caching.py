@@ -31,7 +31,7 @@ class Cache:
 
     def __call__(self, plan: Plan) -> Deltas:
         if plan.cache_key is None:
-            plan.job.report.cache = "bypass"
+            plan.job.report.cache, plan.shortcut = "bypass", plan.job.shortcut
             return self._next(plan)
         return self._answer(plan, plan.cache_key)
 
@@ -47,7 +47,10 @@ class Cache:
                 return
         # A flight may have started while the store was read.
         flight = self._joinable(key, job.request.stream) if reuses else None
-        deltas = self._join(flight, plan, key) if flight else self._launch(plan, key).read()
+        if flight:
+            deltas = self._join(flight, plan, key)
+        else:
+            deltas = self._launch(plan, key).read(job.shortcut)
         try:
             async for delta in deltas:
                 yield delta
@@ -64,7 +67,7 @@ class Cache:
         report.cache, report.meter = "shared", flight.meter
         if flight.streamed and (request.format or request.tools) and not request.stream:
             return self._follow_stream(flight, plan, key)
-        return flight.read()
+        return flight.read(plan.job.shortcut)
 
     def _launch(self, plan: Plan, key: str) -> Flight:
         job = plan.job
@@ -82,7 +85,8 @@ class Cache:
             if self._flights.get(key) is flight:
                 del self._flights[key]
 
-        pump = flight.start(self._next(plan), store)
+        shortcut = flight.pass_on if job.shortcut else None
+        pump = flight.start(self._next(replace(plan, shortcut=shortcut)), store)
         self._pumps.add(pump)
         pump.add_done_callback(landed)
         return flight

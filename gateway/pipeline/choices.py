@@ -31,11 +31,14 @@ class Choices:
         if request.prefill != "no":
             footprint.refuse_too_many_scores(plan)
 
+        count = request.choices
+        # These three need to see every delta: the merging of choices, a contract and a tab.
+        shortcut = None if count > 1 or contract or plan.job.tab else plan.shortcut
+
         def choice(index: int) -> Deltas:
-            attempt = Attempt(index, monotonic() + options.total_timeout)
+            attempt = Attempt(index, monotonic() + options.total_timeout, shortcut=shortcut)
             return self._next(ChoiceJob(plan, contract, attempt))
 
-        count = request.choices
         deltas = choice(0) if count == 1 else _merged(choice, count, options.parallel_choices)
         opening = _Opening()
         try:

@@ -6,8 +6,9 @@ from contextlib import aclosing
 from itertools import pairwise
 
 from gateway.core.errors import GatewayError
-from gateway.core.events import Delta, Deltas, compact, fold
+from gateway.core.events import Delta, Deltas, Shortcut, compact, fold
 from gateway.core.garbage import detached
+from gateway.core.messages import Text
 from gateway.core.usage import UsageMeter
 from gateway.resources.memory import Holding
 
@@ -20,9 +21,10 @@ _LEFT_BEHIND = (
 
 
 class Reader:
-    __slots__ = ("dropped", "position", "waiter")
+    __slots__ = ("dropped", "position", "shortcut", "waiter")
 
-    def __init__(self) -> None:
+    def __init__(self, shortcut: Shortcut | None) -> None:
+        self.shortcut = shortcut
         self.position = 0
         self.dropped = False
         self.waiter: asyncio.Future[None] | None = None
@@ -43,6 +45,7 @@ class Flight:
         self.open = True
         self._room = self._max_bytes = max_bytes
         self._log: list[Delta] = []
+        self._passed: list[str] = []  # text that took the shortcut, and is not yet in the log
         self._fold_at = _FOLD_EVERY
         self._readers: list[Reader] = []
         self._ended = False
@@ -60,9 +63,30 @@ class Flight:
         self._task.add_done_callback(lambda _: holding.release())
         return self._task
 
-    async def read(self) -> Deltas:
-        """The whole answer, from its start."""
-        reader = Reader()
+    def pass_on(self, delta: Delta) -> bool:
+        """The source's shortcut. It is open while there is one reader, who waits for more."""
+        if len(self._readers) != 1 or self._room < 0:
+            return False
+        reader = self._readers[0]
+        if reader.waiter is None or reader.shortcut is None or not reader.shortcut(delta):
+            return False
+        text = delta.parts[0].text
+        self._passed.append(text)
+        self._room -= len(text)
+        return True
+
+    def _log_passed(self) -> None:
+        """Before anything else is logged, or another reader comes."""
+        if self._passed:
+            self._log.append(Delta(0, [Text("".join(self._passed))]))
+            self._passed.clear()
+            for reader in self._readers:
+                reader.position += 1
+
+    async def read(self, shortcut: Shortcut | None = None) -> Deltas:
+        """The whole answer, from its start, but for what `shortcut` takes."""
+        self._log_passed()
+        reader = Reader(shortcut)
         self._readers.append(reader)
         self._holding.share()
         try:
@@ -97,6 +121,7 @@ class Flight:
         try:
             async with aclosing(source):
                 async for delta in source:
+                    self._log_passed()
                     if len(self._log) >= self._fold_at or self._room < 0:
                         await self._make_room()
                     self._log.append(delta)

@@ -16,7 +16,7 @@ from gateway.access.places import Places
 from gateway.access.queue import RequestQueue
 from gateway.config.settings import ModelOptions, Settings
 from gateway.core.caller import Caller
-from gateway.core.events import Deltas
+from gateway.core.events import Deltas, Shortcut
 from gateway.core.generator import Attempt, Generation, Generator
 from gateway.core.request import Request
 from gateway.core.usage import UsageMeter
@@ -58,6 +58,7 @@ class Job(Struct):
     holding: Holding
     tab: Tab | None = None  # for a key with a limit on tokens
     keeps_answer: bool = True  # False if its handler forgets each delta once it is sent
+    shortcut: Shortcut | None = None  # to a stream's client
 
 
 class Plan(Struct):
@@ -70,6 +71,7 @@ class Plan(Struct):
     contract: Contract | None = None  # None until it is needed, and without a format or tools
     first_attempt: int = 0  # 1 when a shared stream has used up the first try at the format
     waited_until: float = 0  # when one of its choices last got a place
+    shortcut: Shortcut | None = None  # to whoever reads the stages from `Queue` on
 
 
 class ChoiceJob(Struct):

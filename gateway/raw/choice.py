@@ -7,8 +7,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from gateway.core.events import Delta, Deltas, Finish, Step, Steps, Token
+from gateway.core.events import Delta, Deltas, Finish, Shortcut, Step, Steps, Token, TokenShortcut
 from gateway.core.generator import Attempt
+from gateway.core.messages import Text
 from gateway.core.request import BackendCall, Chat
 from gateway.core.trace import AttemptRecord
 from gateway.core.usage import Usage
@@ -25,6 +26,7 @@ from gateway.raw.word_mark import remove_word_mark, starts_a_text
 from gateway.resources.threads import in_thread, take_turn
 
 _LOGPROBS_PER_TURN = 512  # tokens and their alternatives: about a millisecond's work
+_WEIGHED_EVERY = 256  # tokens. One in so many is kept from the shortcut
 
 
 async def write_choice(
@@ -42,11 +44,13 @@ async def write_choice(
         attempt = replace(attempt, waited=0)
         thought = None if answer_call is call else thought
     writer = _ChoiceWriter(prepared, answer_call, attempt.index, usage, echo, record, thought)
-    steps = _steps(prepared, answer_call, attempt, record)
-    has_begun = not starts_a_text(prepared, call)
+    shortcut = attempt.shortcut and partial(writer.pass_on, attempt.shortcut)
+    steps = _steps(prepared, answer_call, attempt, record, shortcut)
+    writer.has_begun = not starts_a_text(prepared, call)
     try:
         async for step in steps:
-            has_begun = has_begun or await remove_word_mark(step, prepared.profile)
+            if not writer.has_begun:
+                writer.has_begun = await remove_word_mark(step, prepared.profile)
             if call.prefill and writer.awaits_scores:
                 await writer.score(step.prefill)
             delta = writer.read(step)
@@ -96,6 +100,7 @@ class _ChoiceWriter:
         self._alternatives = request.logprobs
         self._scored = False
         self.awaits_scores = call.prefill
+        self.has_begun = False  # no word mark is left to remove
         self.behind = False  # some of the last step is still to be read
         self._delta = Delta(index, echo=echo)
         self._usage = usage
@@ -135,6 +140,16 @@ class _ChoiceWriter:
             return None
         self._delta = Delta(delta.index)
         return delta
+
+    def pass_on(self, shortcut: Shortcut, token: Token) -> bool:
+        cleaner = self.cleaner
+        if not (self.has_begun and cleaner.count % _WEIGHED_EVERY and cleaner.only_adds(token)):
+            return False
+        if not shortcut(Delta(self._delta.index, [Text(token.text)])):
+            return False
+        cleaner.note_plain(token.text, cleaner.count + 1)
+        self._usage.completion_tokens += 1
+        return True
 
     def _show_distribution(self, token: Token) -> None:
         """One token with logprobs is a question about the next token, whichever that is."""
@@ -176,7 +191,8 @@ class _ChoiceWriter:
         if self._thought:
             finish.completion_tokens += self._thought.count
             finish.reasoning_tokens += self._thought.count
-        if self._scored:
+        fills_a_gap = self._prepared.request.suffix is not None  # which may need nothing
+        if self._scored or (fills_a_gap and cleaner.cause == "eos"):
             finish.empty = False
         self._count_repairs()
         self._delta.finish = finish
@@ -243,14 +259,18 @@ def _expected(
 
 
 def _steps(
-    prepared: Prepared, call: BackendCall, attempt: Attempt, record: AttemptRecord | None
+    prepared: Prepared,
+    call: BackendCall,
+    attempt: Attempt,
+    record: AttemptRecord | None,
+    shortcut: TokenShortcut | None,
 ) -> Steps:
     if call.max_tokens == 0:
         if not call.prefill:
             return _nothing()
         # No backend generates zero tokens. The cleaner drops the one that scoring needs.
         call = replace(call, max_tokens=1)
-    return generate(prepared, call, attempt, record)
+    return generate(prepared, call, attempt, record, shortcut)
 
 
 async def _nothing() -> Steps:

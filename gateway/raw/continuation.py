@@ -32,12 +32,15 @@ class Transcript:
             self._add_many(tokens)
             return
         for token in tokens:
-            self.count += token.span
-            self.text += token.text.encode()
-            if token.id is None or token.span != 1:
-                self.ids = None
-            elif self.ids is not None:
-                self.ids.append(token.id)
+            self.add_token(token)
+
+    def add_token(self, token: Token) -> None:
+        self.count += token.span
+        self.text += token.text.encode()
+        if token.id is None or token.span != 1:
+            self.ids = None
+        elif self.ids is not None:
+            self.ids.append(token.id)
 
     def _whole_characters(self, step: Step) -> list[Token]:
         tokens, whole = step.tokens, len(step.tokens)

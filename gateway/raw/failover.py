@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gateway.core.calls import OVERTURNED, CallNote
 from gateway.core.errors import BackendFault, BrokenOff, GatewayError, backend_error
-from gateway.core.events import Cause, Step, Steps, Token
+from gateway.core.events import Cause, Step, Steps, Token, TokenShortcut
 from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
 from gateway.core.request import BackendCall, Prompt, Sampling
@@ -17,13 +17,17 @@ from gateway.raw.continuation import Transcript, call_for_rest, next_round
 from gateway.raw.output.stops import passed_over
 from gateway.raw.prepared import Prepared
 from gateway.resources.threads import in_thread
-from gateway.upstream.conduct import Conduct
+from gateway.upstream.conduct import Conduct, Visit
 from gateway.upstream.retries import Retries
 from gateway.upstream.sending import Dispatch
 
 
 async def generate(
-    prepared: Prepared, call: BackendCall, attempt: Attempt, record: AttemptRecord | None = None
+    prepared: Prepared,
+    call: BackendCall,
+    attempt: Attempt,
+    record: AttemptRecord | None = None,
+    shortcut: TokenShortcut | None = None,
 ) -> Steps:
     """The steps of one whole answer, from however many backend calls it takes."""
     backends, caller, deadline = prepared.profile.backends, prepared.caller, attempt.deadline
@@ -44,6 +48,8 @@ async def generate(
         dispatch = Dispatch(
             visit.replica, current, caller, headers, deadline, record, waited=waited
         )
+        if shortcut is not None:
+            dispatch.shortcut = answer.noting(shortcut, visit)
         steps = backends.send(dispatch)
         try:
             async for step in steps:
@@ -113,6 +119,18 @@ class _Answer:
             step.tokens.pop()
         if current.stream or current is not self._call or not step.end:
             self._transcript.add(step)
+
+    def noting(self, shortcut: TokenShortcut, visit: Visit) -> TokenShortcut:
+        transcript = self._transcript
+
+        def pass_on(token: Token) -> bool:
+            if transcript.partial or not shortcut(token):
+                return False
+            transcript.add_token(token)
+            visit.written += 1
+            return True
+
+        return pass_on
 
     def watched(self, current: BackendCall) -> BackendCall:
         """A suspect's call is streamed if it can be, since its tokens show that it is harmless."""

@@ -13,7 +13,6 @@ from collections.abc import Coroutine
 from functools import partial
 from time import monotonic
 from types import FrameType
-from typing import cast
 
 import uvicorn
 import uvloop
@@ -38,8 +37,6 @@ from gateway.telemetry.outlet import STDERR
 
 log = logging.getLogger("gateway")
 
-# Longer than load balancers keep an idle connection, so that it is never closed under them.
-_KEEP_ALIVE_SECONDS = 75
 _LAST_CALL_SECONDS = 0.5
 _EXIT_SECONDS = 20  # after the last request, for all that is left to end
 _SUPERVISOR_SECONDS = 3
@@ -49,12 +46,10 @@ _HTTPS_FILES = 4096  # half of them may be idle connections, which cost far more
 class _Server(uvicorn.Server):
     def __init__(self, app: Gateway, certificate: Certificate | None) -> None:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        crowd = Crowd(open_files=min(files, _HTTPS_FILES) if certificate else files)
-        self._protocol = partial(Protocol, crowd)
+        self._crowd = Crowd(open_files=min(files, _HTTPS_FILES) if certificate else files)
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=cast(type[Protocol], self._protocol),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -62,7 +57,6 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             backlog=BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=1,
         )
         super().__init__(config)
@@ -74,9 +68,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
         await super().startup([])
-        protocol = partial(
-            self._protocol, config=self.config, server_state=self.server_state, app_state={}
-        )
+        protocol = partial(Protocol, self._app, self.server_state, self._crowd)
         accepting = accept(
             sockets[0], self._certificate, protocol, lambda: self._app.settings.upload_timeout
         )
@@ -89,10 +81,9 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
-            overdue = monotonic() - self._app.settings.upload_timeout
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Protocol):
-                    connection.close_if_stalled(overdue)
+                    connection.close_if_stalled(self._app.settings.upload_timeout)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic, time
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,26 +10,23 @@ import orjson
 
 from gateway.config.settings import ModelOptions
 from gateway.core.calls import Period
-from gateway.core.errors import BackendFault, GatewayError, backend_error
-from gateway.core.events import MOST, Step, Steps, Token
+from gateway.core.errors import BackendFault, GatewayError
+from gateway.core.events import Steps, TokenShortcut
 from gateway.core.garbage import detached
 from gateway.core.request import BackendCall, Json
 from gateway.core.trace import CallRecord
 from gateway.resources.threads import in_thread
-from gateway.upstream.bounds import (
-    PIECE_BYTES,
-    StreamLimits,
-    give_way,
-    reply_bytes,
-    side_reply_bytes,
-)
+from gateway.upstream.bounds import reply_bytes, side_reply_bytes
 from gateway.upstream.breaker import Breaker
 from gateway.upstream.dialects import DETECTED
-from gateway.upstream.dialects.base import Decoder, Dialect, Fetch, Wanted, status_error
-from gateway.upstream.dialects.framing import Framer, parse_json
+from gateway.upstream.dialects.base import Dialect, Fetch, Wanted, status_error
+from gateway.upstream.dialects.framing import parse_json
 from gateway.upstream.dialing import Network
-from gateway.upstream.faults import OutOfFiles, timed_out
+from gateway.upstream.faults import OutOfFiles
 from gateway.upstream.fitting import fitted
+from gateway.upstream.reading import MALFORMED as MALFORMED
+from gateway.upstream.reading import Stream, decode_whole
+from gateway.upstream.reading import malformed as malformed
 from gateway.upstream.sleep import Sleep, scales_to_zero
 from gateway.upstream.transport import Connection, Endpoint
 
@@ -39,13 +36,6 @@ Identity = tuple[str, str, str | None]
 
 _INLINE_BYTES = 128 * 1024  # a longer reply is decoded in a thread
 _MOST_PERIODS = 8
-
-# What reading a reply of the wrong shape raises.
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
-
-
-def malformed(error: Exception) -> BackendFault:
-    return backend_error("sent a reply that the gateway cannot read", type(error).__name__)
 
 
 def identify(dialect: Dialect) -> Identity:
@@ -236,6 +226,7 @@ class Replica:
         deadline: float,
         record: CallRecord | None = None,
         waited: float = 0,
+        shortcut: TokenShortcut | None = None,
     ) -> Steps:
         """Yields until a step that ends or pauses the answer. Closing it cancels the call."""
         if self.sleep:
@@ -250,7 +241,7 @@ class Replica:
         due = deadline
         if call.stream:
             due = min(deadline, monotonic() + options.first_token_timeout - waited)
-        connection, finished = None, False
+        connection = stream = None
         self.load += 1
         try:
             connection = await self.endpoint.post(path, orjson.dumps(body), headers, due)
@@ -263,44 +254,23 @@ class Replica:
             if not call.stream:
                 reply = await connection.read_all(due, reply_bytes(call))
                 if len(reply) > _INLINE_BYTES:
-                    step = await in_thread(_decode_whole, decoder, reply, connection.headers)
+                    step = await in_thread(decode_whole, decoder, reply, connection.headers)
                 else:
-                    step = _decode_whole(decoder, reply, connection.headers)
+                    step = decode_whole(decoder, reply, connection.headers)
                 del reply
                 yield step
                 return
-            framer, limits, idle_timeout = Framer(), StreamLimits(call), options.idle_timeout
-            rest = b""
-            while not finished:
-                chunk = rest or await connection.read(due)
-                if rest or len(chunk) > PIECE_BYTES:
-                    chunk, rest = chunk[:PIECE_BYTES], chunk[PIECE_BYTES:]
-                records, progress = framer.feed(chunk), False
-                if records:
-                    step, error = _decode(decoder, records)
-                    finished = step.end is not None or step.paused
-                    progress = bool(step.tokens)  # comments and pings are none
-                    limits.count(step.tokens, len(records))
-                    yield step
-                    if error is not None:
-                        raise error
-                now = monotonic()
-                if progress:
-                    due = now + idle_timeout
-                    due = due if due < deadline else deadline
-                if not (chunk or finished):
-                    raise decoder.cut_off()
-                if now >= due and not finished:  # a read that need not wait sees no deadline
-                    raise timed_out()
-                if not progress or rest:
-                    connection.hold(framer.held, reply_bytes(call))
-                    await give_way(len(chunk), is_idle=not progress and framer.held < PIECE_BYTES)
+            stream = Stream(connection, decoder, due, deadline, options.idle_timeout, shortcut)
+            while not stream.finished:
+                if arrived := await stream.read():
+                    yield arrived
+                await stream.go_on()
         except MALFORMED as error:
             raise malformed(error) from None
         finally:
             self.load -= 1
             if connection is not None:
-                self.endpoint.release(connection, finished)
+                self.endpoint.release(connection, stream is not None and stream.finished)
 
 
 def _fetched(status: int, body: bytes) -> Any:
@@ -325,59 +295,3 @@ def _refusal(dialect: Dialect, connection: Connection, body: bytes) -> GatewayEr
     if isinstance(error, BackendFault) and wait.isdigit():
         error.retry_after = min(int(wait), 86400)
     return error
-
-
-def _vetted(step: Step) -> Step:
-    """Decoders pass a reply's values on as they are. Here a wrong one is still the replica's."""
-    _vet_tokens(step.tokens)
-    if step.prefill:
-        _vet_tokens(step.prefill)
-    for count in (step.prompt_tokens, step.cached_tokens):
-        if not (count is None or (type(count) is int and 0 <= count < MOST)):
-            raise TypeError
-    return step
-
-
-def _vet_tokens(tokens: Sequence[Token]) -> None:
-    for token in tokens:
-        id, span = token.id, token.span
-        if not (
-            type(token.text) is str
-            and (id is None or (type(id) is int and 0 <= id < MOST))
-            and (type(span) is int and 0 <= span < MOST)
-        ):
-            raise TypeError
-        if token.top:
-            _vet_tokens(token.top)
-
-
-def _decode_whole(decoder: Decoder, reply: bytes, headers: Mapping[bytes, bytes]) -> Step:
-    step = decoder.whole(decoder.parse(reply), headers)
-    if not (step.end or step.paused):
-        raise decoder.cut_off()
-    return step if decoder.typed else _vetted(step)
-
-
-def _decode(decoder: Decoder, records: list[bytes]) -> tuple[Step, Exception | None]:
-    """One step for all the records of a read. Tokens before an error still count."""
-    merged: Step | None = None
-    try:
-        for record in records:
-            step = decoder.event(decoder.parse(record))
-            if not decoder.typed:
-                _vetted(step)
-            merged = step if merged is None else _joined(merged, step)
-            if step.end or step.paused:
-                break
-    except (GatewayError, *MALFORMED) as error:
-        return merged or Step([]), error
-    return merged or Step([]), None
-
-
-def _joined(earlier: Step, step: Step) -> Step:
-    earlier.tokens += step.tokens
-    step.tokens = earlier.tokens
-    step.prompt_tokens = step.prompt_tokens or earlier.prompt_tokens
-    if step.cached_tokens is None:
-        step.cached_tokens = earlier.cached_tokens
-    return step

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gateway.core.caller import Caller
 from gateway.core.errors import GatewayError
-from gateway.core.events import Steps
+from gateway.core.events import Steps, TokenShortcut
 from gateway.core.request import BackendCall
 from gateway.core.trace import AttemptRecord, CallRecord, Trace
 from gateway.upstream.replica import Replica
@@ -25,6 +25,7 @@ class Dispatch(Struct):
     attempt: AttemptRecord | None = None  # these two only for a request that is to be explained
     record: CallRecord | None = None
     waited: float = 0  # seconds of `first_token_timeout` that went by in the gateway's queue
+    shortcut: TokenShortcut | None = None  # a stage that must see every step removes it
 
 
 CallStage = Callable[[Dispatch], Steps]
@@ -32,7 +33,12 @@ CallStage = Callable[[Dispatch], Steps]
 
 def send(dispatch: Dispatch) -> Steps:
     return dispatch.replica.generate(
-        dispatch.call, dispatch.headers, dispatch.deadline, dispatch.record, dispatch.waited
+        dispatch.call,
+        dispatch.headers,
+        dispatch.deadline,
+        dispatch.record,
+        dispatch.waited,
+        dispatch.shortcut,
     )
 
 
@@ -50,7 +56,9 @@ class RecordCalls:
         record = CallRecord(dispatch.attempt)
         trace.calls.append(record)
         try:
-            async with aclosing(self._next(replace(dispatch, record=record))) as steps:
+            async with aclosing(
+                self._next(replace(dispatch, record=record, shortcut=None))
+            ) as steps:
                 async for step in steps:
                     record.tokens += sum(token.span for token in step.tokens)
                     record.end = step.end

@@ -7,6 +7,7 @@ connections, and it never sends a request twice: only its caller can tell if tha
 
 import asyncio
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import cast
@@ -46,6 +47,7 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
+        self._taker: Callable[[bytes], float | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._deadline = 0.0
         self._error: BackendFault | None = None
@@ -79,6 +81,18 @@ class Connection(asyncio.Protocol):
         while not (self._chunks or self._complete):
             await self._wait(deadline)
         return self._take()
+
+    async def pass_on(self, take: Callable[[bytes], float | None], deadline: float) -> None:
+        """Gives the body to `take` as it arrives, for as long as that returns a later deadline.
+
+        No task is woken meanwhile. It returns at once if there is something to `read`.
+        """
+        if not (self._chunks or self._complete or self._inflater):
+            self._taker = take
+            try:
+                await self._wait(deadline)
+            finally:
+                self._taker = None
 
     async def _inflate(self, inflater: Inflater, deadline: float) -> bytes:
         await asyncio.sleep(0)  # one read from the socket may hold a thousand pieces
@@ -162,6 +176,7 @@ class Connection(asyncio.Protocol):
         return self._waiter
 
     def _wake(self) -> None:
+        self._taker = None
         if self._waiter is not None:
             if not self._waiter.done():
                 self._waiter.set_result(None)
@@ -208,6 +223,14 @@ class Connection(asyncio.Protocol):
         if self._complete:
             if not self._in_use:
                 self._park()
+        elif self._taker is not None and len(self._chunks) == 1:
+            self._unread = 0
+            try:
+                if deadline := self._taker(self._chunks.pop()):
+                    self._deadline = deadline
+                    return None
+            except BackendFault as fault:
+                return self.fail(detached(fault))
         elif self._unread > _HIGH_WATER and not self._paused:
             self._paused = True
             self._socket.pause_reading()

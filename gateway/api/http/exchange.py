@@ -13,9 +13,11 @@ import orjson
 from starlette.types import Receive, Scope, Send
 
 from gateway.access.limits import Tab
+from gateway.api.http.line import LINE, Line
 from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
+from gateway.core.events import Delta
 from gateway.core.trace import Trace
 from gateway.resources.memory import Holding, Memory
 from gateway.resources.threads import take_turn
@@ -69,6 +71,7 @@ class Exchange:
         self.interruption: Exception | None = None
         self.streaming = False  # the status is sent, so an error can only be an event
         self._scope, self._receive, self._send = scope, receive, send
+        self._line: Line | None = scope.get(LINE)
         self._settings = settings
         self._task = asyncio.current_task()
         self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
@@ -97,6 +100,14 @@ class Exchange:
         if LARGE_BODY_BYTES < size <= limit:
             self.holding.check(2 * size)  # it will be there as bytes, and once it has been read
         self.holding.add(_REQUEST_BYTES + _header_bytes(self._scope))
+        if self._line is None or self._line.more_body or not 0 < size <= limit:
+            return await self._receive_body(size, limit)
+        self.holding.add(size)
+        self.body_bytes = size
+        return self._line.take_body()
+
+    async def _receive_body(self, size: int, limit: int) -> bytes:
+        """`size` is what it declares, or 0."""
         loop = asyncio.get_running_loop()
         timer = loop.call_later(self._settings.upload_timeout, self._upload_stalled)
         parts: list[bytes] = []
@@ -130,13 +141,23 @@ class Exchange:
 
     def watch(self, heartbeats: bool) -> None:
         """From now on, a client that leaves interrupts the handler."""
-
-        def start() -> None:
-            self._watcher = asyncio.create_task(self._watch(heartbeats))
-
         if self._watcher is not None:
             self._watcher.cancel()
-        self._watcher = asyncio.get_running_loop().call_later(_WATCH_AFTER, start)
+        delay = _WATCH_AFTER
+        if line := self._line:
+            if line.left:
+                raise ClientLeft
+            line.on_leaving = self._left
+            if not heartbeats:
+                return
+            delay = self._last_sent + self._settings.heartbeat - monotonic()
+        self._watcher = asyncio.get_running_loop().call_later(delay, self._begin_watch, heartbeats)
+
+    def _left(self) -> None:
+        self.interrupt(ClientLeft())
+
+    def _begin_watch(self, heartbeats: bool) -> None:
+        self._watcher = asyncio.create_task(self._watch(heartbeats))
 
     async def _watch(self, heartbeats: bool) -> None:
         silence = self._settings.heartbeat
@@ -151,12 +172,14 @@ class Exchange:
                 async with asyncio.timeout(wait):
                     while (await self._receive())["type"] != "http.disconnect":
                         pass
-                return self.interrupt(ClientLeft())
+                return self._left()
             except TimeoutError:
                 pass
 
     def close(self) -> None:
         self._ending = True
+        if self._line is not None:
+            self._line.on_leaving = None
         if self._watcher is not None:
             self._watcher.cancel()
             self._watcher = None
@@ -183,6 +206,20 @@ class Exchange:
             await self._start(200, _STREAM_HEADERS)
         self._last_sent = monotonic()
         return await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    @property
+    def has_line(self) -> bool:
+        return self._line is not None
+
+    def send_at_once(self, delta: Delta) -> bool:
+        """The top of a stream's `Shortcut`."""
+        line, wire = self._line, self.wire
+        if line is None or wire is None or self._ending or not line.is_clear():
+            return False
+        if events := wire.chunk(delta):
+            line.send_at_once(events)
+            self._last_sent = monotonic()
+        return True
 
     async def _send_large_event(self, data: bytes, last: bool) -> None:
         self.holding.add(len(data))

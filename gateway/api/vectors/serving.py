@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gateway.access.keys import may_use
 from gateway.api.fields import end_user, unknown_fields
-from gateway.api.generation import _cache_mode, _forwarded
+from gateway.api.generation import cache_mode, forwarded_headers
 from gateway.api.http.body import Body
 from gateway.api.http.exchange import LARGE_BODY_BYTES, Exchange
 from gateway.api.service import Service
@@ -55,8 +55,8 @@ async def results_for(
     caller = Caller(
         name=key.name if key else "",
         priority=key.priority if key else 0,
-        cache=_cache_mode(exchange),
-        forwarded_headers=_forwarded(exchange),
+        cache=cache_mode(exchange),
+        forwarded_headers=forwarded_headers(exchange),
         large_body=exchange.body_bytes > LARGE_BODY_BYTES,
         may_fall_back=bool(fallback and may_use(key, service.catalog.names_reaching(fallback))),
         span=exchange.span,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from operator import attrgetter, length_hint
+from operator import length_hint
 
 from gateway.core.errors import nan_output
 from gateway.core.events import Cause, Part, Step, Token, join_parts
@@ -21,7 +21,6 @@ _PLAIN_PER_TURN = 4096  # tokens that need no scanning
 _PIECE = 256
 _NO_TOKENS: Iterator[Token] = iter(())
 _MANY = 16  # tokens
-_TRAITS = attrgetter("text", "id", "logprob", "special", "span")
 
 
 class Cleaner:
@@ -87,8 +86,11 @@ class Cleaner:
         """
         tokens = iter(step.tokens)
         token = None
+        if self._splitter and not self.count and step.tokens:
+            self._look_at_start(step.tokens[0])
         if len(step.tokens) <= _PLAIN_PER_TURN:
-            text = self._read_all_but_last(step.tokens) if len(step.tokens) > _MANY else ""
+            # The last token of a whole reply is usually its end token.
+            text = self._read_whole(step.tokens[:-1]) if len(step.tokens) > _MANY else ""
             if text:
                 tokens = iter(step.tokens[-1:])
             more, token = self._read_plain(tokens)
@@ -112,6 +114,16 @@ class Cleaner:
         parts, self._parts = self._parts, []
         return parts if len(parts) < 2 else join_parts(parts)
 
+    def only_adds(self, token: Token) -> bool:
+        """Whether it is just more of a text that has begun. If so, `note_plain` can read it."""
+        alert = self._alert
+        if alert is None or not self._spoke or self._pending is not None:
+            return False
+        if token.special or token.logprob is None or token.id in self._markers.specials:
+            return False
+        is_within_limit = token.span == 1 and self.count < self._limit
+        return is_within_limit and token.text != "" and alert.isdisjoint(token.text)
+
     def take_tokens(self, most: int) -> tuple[Sequence[Token], bool]:
         """Tokens whose text has all been returned or removed, and whether there are more."""
         assert self._pending is not None
@@ -133,17 +145,29 @@ class Cleaner:
                 self._end(self._step_end)
             self.behind = self._unscanned
 
-    def _read_all_but_last(self, step_tokens: list[Token]) -> str:
-        """A shortcut for a whole reply: their text if `_read_plain` would take them all, or ""."""
-        tokens, alert = step_tokens[:-1], self._alert
+    def _look_at_start(self, token: Token) -> None:
+        """Most answers begin with plain text, and the parser then has nothing to do yet."""
+        assert self._splitter
+        if token.special or token.id in self._markers.specials:
+            return
+        if self._stops.initials.isdisjoint(token.text):
+            self._splitter.parser.skip_if_plain(token.text)
+            self._set_alert()
+
+    def _read_whole(self, tokens: list[Token]) -> str:
+        """Their text if `_read_plain` would take them all, or else "". It costs half as much."""
+        alert, specials = self._alert, self._markers.specials
         if alert is None or self._pending is not None or self.count + len(tokens) > self._limit:
             return ""
-        pieces, ids, logprobs, special, spans = zip(*map(_TRAITS, tokens), strict=True)
+        pieces = [
+            one.text
+            for one in tokens
+            if not (one.special or one.logprob is None or one.id in specials or one.span != 1)
+        ]
         text = "".join(pieces)
-        usual = all(pieces) and not any(special) and None not in logprobs and {*spans} == {1}
-        if not (usual and alert.isdisjoint(text) and self._markers.specials.keys().isdisjoint(ids)):
+        if len(pieces) < len(tokens) or not all(pieces) or any(map(text.__contains__, alert)):
             return ""
-        self._note_plain(text, self.count + len(tokens))
+        self.note_plain(text, self.count + len(tokens))
         return text
 
     def _read_plain(self, tokens: Iterator[Token]) -> tuple[str, Token | None]:
@@ -161,10 +185,10 @@ class Cleaner:
             if self._pending is not None:
                 self._pending.tokens.append(token)
         if text:
-            self._note_plain(text, count)
+            self.note_plain(text, count)
         return text, following
 
-    def _note_plain(self, text: str, count: int) -> None:
+    def note_plain(self, text: str, count: int) -> None:
         self.count, self._spoke, self._inside_character = count, True, False
         if self._pending is not None:
             self._pending.read(len(text))

@@ -58,8 +58,20 @@ class Parser:
         self._settled = 0  # the offset up to which all is decided
         self._prose_until = 0  # text before this offset failed to parse as markup, so it is prose
         self._stops: MarkerSet | None = None  # set while content is passing through
-        self._reading = self._turn(opening(family, prompt))
-        next(self._reading)
+        opened = opening(family, prompt)
+        self._may_skip = not (tools or family.headers or opened.closer)
+        self._reading = self._turn(opened)
+        if not self._may_skip:
+            next(self._reading)
+
+    def skip_if_plain(self, first: str) -> None:
+        """If a turn that begins with this text can only begin with content, it becomes idle."""
+        if not self._may_skip or self._source.length or not first[:1].strip():
+            return
+        markers = spellings(*self._family.reserved)
+        if markers.initials.isdisjoint(first):
+            self._stops = spellings() if self._verbatim else markers
+            self.idle_unless = self._stops.initials
 
     @property
     def held(self) -> int:
@@ -121,6 +133,8 @@ class Parser:
 
     def _turn(self, opened: Opening) -> Reading[None]:
         source = self._source
+        if self._stops and not (yield from self._up_to(self._stops)):  # its start was skipped
+            return
         marked = bool(opened.closer) and (yield from self._prompted_thought(opened))
         gap = ""  # the whitespace before the markup that was just read
         while not self.problem:
@@ -160,10 +174,12 @@ class Parser:
         if marker := (yield from self._source.take(*markers)):
             self.mentions.any = self.mentions.any or marker != "["
             self._emit("content", marker)
-        self._stops = (
-            _with_newlines(markers) if tools and not family.headers else spellings(*markers)
-        )
-        stop = yield from self._source.until(self._stops, partial(self._emit, "content"))
+        waits = tools and not family.headers
+        return (yield from self._up_to(_with_newlines(markers) if waits else spellings(*markers)))
+
+    def _up_to(self, stops: MarkerSet) -> Reading[str]:
+        self._stops = stops
+        stop = yield from self._source.until(stops, partial(self._emit, "content"))
         self._stops = None
         return stop
 
