@@ -5,6 +5,7 @@ tokens. This is the virtual token counter of "Fairness in Serving Large Language
 """
 
 import asyncio
+import math
 from collections import OrderedDict
 from time import monotonic
 
@@ -18,11 +19,12 @@ _SMOOTHING = 0.2
 class Share:
     """One key's standing."""
 
-    __slots__ = ("called_at", "held", "priority", "used", "usual_cost", "waiting")
+    __slots__ = ("called_at", "held", "priority", "used", "usual_cost", "waited_at", "waiting")
 
     def __init__(self) -> None:
         self.priority = self.held = 0
         self.used = self.usual_cost = self.called_at = 0.0
+        self.waited_at = -math.inf
         self.waiting: OrderedDict[asyncio.Future[Place], None] = OrderedDict()
 
 
@@ -140,8 +142,9 @@ class FairQueue:
         if rivals := [one for one in self._contenders if one.priority == share.priority]:
             first = min(rivals, key=_rank)
             answer = first.usual_cost or self._latest_usual_cost
-            # One that has answers running may only be between two requests.
-            credit = answer * (1 + 2 * self.size if share.held else 1)
+            # Its callers may only be between two requests, or waiting at another gateway.
+            competes = share.held or monotonic() - share.waited_at < _RECENT_SECONDS
+            credit = answer * (1 + 2 * self.size if competes else 1)
             share.used = min(max(share.used, first.used - credit), first.used + answer)
 
     def _forget(self, share: Share, turn: "asyncio.Future[Place]") -> None:
@@ -149,6 +152,7 @@ class FairQueue:
         self.waiting -= 1
         if not share.waiting:
             del self._contenders[share]
+            share.waited_at = monotonic()
 
 
 def _rank(share: Share) -> tuple[int, float, int]:

@@ -124,6 +124,8 @@ async def _loaded(stored: bytes, plan: Plan) -> list[Delta] | None:
     job = plan.job
     job.holding.add(footprint.of_cache_entry(len(stored), job.request))
     if len(stored) > _INLINE_BYTES:
+        job.holding.reserve(len(stored))  # for the reply
+        job.holding.is_accepted = True
         return await in_thread(load_entry, stored, job.request.choices)
     return load_entry(stored, job.request.choices)
 

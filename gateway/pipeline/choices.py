@@ -30,6 +30,7 @@ class Choices:
         plan.job.holding.add(footprint.of_choices(plan))
         if request.prefill != "no":
             footprint.refuse_too_many_scores(plan)
+        plan.job.holding.is_accepted = True
 
         count = request.choices
         # These three need to see every delta: the merging of choices, a contract and a tab.

@@ -9,16 +9,18 @@ from gateway.core.errors import GatewayError
 _HELD_PER_FREE = 2
 _BLOCK = 48 * 1024
 _NEARLY = 0.95
+_FOR_GROWTH = 16  # one part in so many of the budget
 _PUBLISHED_TO = 256 * 1024  # bytes
 
 
 class Account:
     """What one key holds. Without keys, each request has an account of its own."""
 
-    __slots__ = ("held",)
+    __slots__ = ("expected", "held")
 
     def __init__(self) -> None:
         self.held = 0
+        self.expected = 0  # of uploads that are still arriving. No other key gives way to these
 
 
 class Memory:
@@ -45,12 +47,22 @@ class Holding:
     It takes from the budget in blocks, so that an ordinary request goes there only once.
     """
 
-    __slots__ = ("_account", "_budget", "_memory", "_taken", "_users", "held")
+    __slots__ = (
+        "_account",
+        "_budget",
+        "_expected",
+        "_memory",
+        "_taken",
+        "_users",
+        "held",
+        "is_accepted",
+    )
 
     def __init__(self, memory: Memory, budget: int) -> None:
         self._memory, self._account, self._budget = memory, Account(), budget
         self._users = 1
-        self.held = self._taken = 0
+        self.held = self._taken = self._expected = 0
+        self.is_accepted = False  # it has been judged, and only its answer is still to come
 
     def belongs_to(self, key_name: str) -> None:
         """Before it holds anything."""
@@ -63,18 +75,29 @@ class Holding:
 
     def check(self, size: int) -> None:
         """Raises unless so many more bytes fit now."""
-        free = self._budget - self._memory.held - size
-        if self._account.held + size > _HELD_PER_FREE * free:
-            # One that is nearly too large alone would fail again beside any other request.
-            most = self.held + self.room
-            raise _too_large(most) if self.held + size > _NEARLY * most else _full()
+        self._check(size, self._spoken_for())
+
+    def expect(self, size: int) -> None:
+        """Accepts or refuses an upload before it comes."""
+        # It will be there as bytes, and again once it has been read. So will its key's others.
+        self._check(2 * size, self._spoken_for() + self._account.expected)
+        self._change_expected(size)
 
     def add(self, size: int) -> None:
         if self.held + size > self._taken:
             more = max(_BLOCK, self.held + size - self._taken)
-            self.check(more)
+            if self._expected:
+                self._check(more, 0)
+                self._change_expected(-min(more, self._expected))
+            else:
+                self.check(more)
             self._take(more)
         self.held += size
+
+    def reserve(self, size: int) -> None:
+        """For bytes that are about to be added, so that they are refused before they are made."""
+        self.add(size)
+        self.held -= size
 
     def remove(self, size: int) -> None:
         self.held -= size
@@ -86,9 +109,30 @@ class Holding:
         self._users += 1
 
     def release(self) -> None:
+        if self._expected:
+            self._change_expected(-self._expected)
         if self._users == 1 and self._taken:
             self._take(-self._taken)
         self._users -= 1
+
+    def _spoken_for(self) -> int:
+        """What it must leave to its key's other requests, so that they are not refused midway."""
+        account = self._account
+        if self.is_accepted:
+            return account.expected
+        return account.expected + min(self._budget // _FOR_GROWTH, account.held - self._taken)
+
+    def _check(self, size: int, spoken_for: int) -> None:
+        wanted = size + spoken_for
+        free = self._budget - self._memory.held - wanted
+        if self._account.held + wanted > _HELD_PER_FREE * free:
+            # One that is nearly too large alone would fail again beside any other request.
+            most = self.held + self.room
+            raise _too_large(most) if self.held + size > _NEARLY * most else _full()
+
+    def _change_expected(self, size: int) -> None:
+        self._expected += size
+        self._account.expected += size
 
     def _take(self, size: int) -> None:
         if self._users:

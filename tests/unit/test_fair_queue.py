@@ -85,6 +85,19 @@ async def test_backlogged_keys_get_equal_tokens_whatever_their_sizes_and_past(se
     assert max(used.values()) / min(used.values()) < 1.2
 
 
+async def test_a_key_makes_up_for_the_turns_that_it_spent_at_another_gateway():
+    callers = Callers(FairQueue(2))
+    await callers.call("many", 40)
+    await callers.call("few")
+    while await callers.finish() != "few":
+        pass
+    for _ in range(4):
+        assert await callers.finish() == "many"
+    await callers.call("few", 8)
+    order = [await callers.finish() for _ in range(7)]
+    assert order == ["many"] * 2 + ["few"] * 5
+
+
 async def test_a_light_key_that_was_alone_does_not_wait_behind_a_new_flood():
     callers = Callers(FairQueue(4))
     for _ in range(100):

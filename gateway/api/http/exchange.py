@@ -83,6 +83,10 @@ class Exchange:
         values = (value for one, value in self._scope["headers"] if one == name)
         return [item.strip() for item in b",".join(values).lower().split(b",")]
 
+    @property
+    def query(self) -> bytes:
+        return bytes(self._scope.get("query_string", b""))
+
     def interrupt(self, reason: Exception) -> None:
         """Make the handler raise `reason`, wherever it is waiting."""
         if self.interruption is None and not self._ending and self._task is not None:
@@ -98,7 +102,7 @@ class Exchange:
         limit = self._settings.max_body_bytes
         size = int(self.headers.get(b"content-length", 0))
         if LARGE_BODY_BYTES < size <= limit:
-            self.holding.check(2 * size)  # it will be there as bytes, and once it has been read
+            self.holding.expect(size)
         self.holding.add(_REQUEST_BYTES + _header_bytes(self._scope))
         if self._line is None or self._line.more_body or not 0 < size <= limit:
             return await self._receive_body(size, limit)
