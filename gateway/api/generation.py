@@ -111,6 +111,7 @@ def _caller(request: Request, exchange: Exchange, key: Key | None, may_fall_back
         span=exchange.span,
         trace=exchange.trace,
         calls=exchange.report.calls,
+        budget=exchange.holding,
     )
 
 

@@ -13,6 +13,7 @@ from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
 from gateway.core.request import BackendCall, Prompt, Sampling
 from gateway.core.trace import AttemptRecord
+from gateway.raw.affinity import affinity_for
 from gateway.raw.continuation import Transcript, call_for_rest, next_round
 from gateway.raw.output.stops import passed_over
 from gateway.raw.prepared import Prepared
@@ -31,7 +32,7 @@ async def generate(
 ) -> Steps:
     """The steps of one whole answer, from however many backend calls it takes."""
     backends, caller, deadline = prepared.profile.backends, prepared.caller, attempt.deadline
-    affinity, conduct = prepared.affinity(attempt.index), _conduct(prepared)
+    affinity, conduct = affinity_for(prepared, call, attempt.index), _conduct(prepared)
     if caller.large_body and backends.pool.knows_requests:
         await in_thread(conduct.fingerprint)
     retries = Retries(backends, affinity, deadline, prepared.broke_off, conduct)
@@ -112,6 +113,8 @@ class _Answer:
         if current is not self._call:  # a continuation counts the answer so far as its prompt
             step.prompt_tokens = step.cached_tokens = None
             step.seed = step.seed and self._call.sampling.seed  # the caller's, not this round's
+        elif step.cached_tokens is not None:
+            self._retries.note_cached(step.cached_tokens)
         if step.end == "stop" and current.stops and not current.constraint:
             step.end = None  # it may have been inside a thought; the reader will then ask for more
         if step.paused and step.tokens and self._is_unknown_special(step.tokens[-1]):
@@ -208,7 +211,8 @@ class _Answer:
 async def count_by_generating(prepared: Prepared, prompt: Prompt) -> int:
     """The prompt's length on a backend that tells it only at the end of an answer."""
     prefill = prepared.profile.dialect.can.prompt_logprobs  # TGI before 1.4 has no other count
-    call = BackendCall(prompt, Sampling(temperature=0), 1, prefill=prefill)
+    sampling = Sampling(temperature=0, cache_salt=prepared.sampling.cache_salt)
+    call = BackendCall(prompt, sampling, 1, prefill=prefill and not prompt.images)
     deadline = monotonic() + prepared.profile.backends.options.total_timeout
     async with aclosing(generate(prepared, call, Attempt(0, deadline))) as steps:
         async for step in steps:

@@ -46,7 +46,7 @@ class RawGeneration:
 
     def extent(self, index: int) -> Extent:
         prompt = self._calls[index // self._prepared.request.n].prompt
-        return Extent(prompt.tokens or 0, len(prompt.text), len(prompt.ids or ()))
+        return Extent(prompt.tokens or 0, prompt.characters, len(prompt.ids or ()))
 
     def write(self, attempt: Attempt) -> Deltas:
         prepared = self._prepared
