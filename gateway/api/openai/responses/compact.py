@@ -3,14 +3,14 @@
 from msgspec.structs import replace
 
 from gateway.api.http.exchange import new_id
-from gateway.api.openai.messages import text_of
+from gateway.api.openai.messages import content_of
 from gateway.api.openai.responses.items import packed_summary
 from gateway.api.openai.responses.shortening import longest_allowed, shortened
 from gateway.api.openai.responses.wire import ResponsesWire, usage_of
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.events import Delta
-from gateway.core.messages import Message, Text
+from gateway.core.messages import Image, Message, Text
 from gateway.core.request import Chat, Json, Request
 from gateway.telemetry.report import Report
 
@@ -109,5 +109,11 @@ def _message(item: Json) -> Json:
         "type": "message",
         "status": "completed",
         "role": item["role"],
-        "content": [{"type": "input_text", "text": text_of(item["content"], "input")}],
+        "content": [*map(_part, content_of(item["content"], "input", item["role"]))],
     }
+
+
+def _part(part: Text | Image) -> Json:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    return {"type": "input_image", "image_url": part.url, "detail": "auto"}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gateway.core.messages import Message, MessagePart, ToolResult
+from gateway.core.messages import Image, Message, MessagePart, Text, ToolResult
 
 _SHORTEST = 200  # characters that any result keeps
 _GAP = "\n[… {} characters are left out …]\n"
@@ -31,4 +31,6 @@ def _cut(part: MessagePart, longest: int) -> MessagePart:
     if not isinstance(part, ToolResult) or len(part.text) <= longest + len(_GAP):
         return part
     text, half = part.text, longest // 2
-    return ToolResult(part.call_id, text[:half] + _GAP.format(len(text) - 2 * half) + text[-half:])
+    text = text[:half] + _GAP.format(len(text) - 2 * half) + text[-half:]
+    images = [one for one in part.content if isinstance(one, Image)]
+    return ToolResult(part.call_id, text, [Text(text), *images] if images else ())
