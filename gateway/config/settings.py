@@ -178,6 +178,8 @@ class Key(Section):
     """Limit on requests, shared by all gateways on one Redis."""
     tokens_per_minute: Count | None = None
     """Limit on prompt plus answer tokens, shared by all gateways on one Redis."""
+    compile_seconds_per_minute: Count | None = 20
+    """Limit on the time for which its new formats may stall TGI, if there are other keys."""
     priority: int = 0
     """When calls wait for a model, those of the highest priority go first."""
     max_in_flight: Count | None = None
