@@ -16,6 +16,8 @@ from gateway.upstream.routing.ledger import Booking, Ledger
 _ANSWER_COST = 200  # a running answer
 _MISS_COST = 3.0  # a token read again also delays the calls after it, and evicts another
 _HEARSAY = 0.9  # the worth of a prefix that should be on a replica, against one that was sent there
+# One without a whole block is not remembered. Its home may run one answer more than the others.
+_SHORT_PROMPT = 2 * _ANSWER_COST / _MISS_COST
 _HOT_CALLS = 3  # so many at once, at least, make a prefix hot
 _HEADROOM = 2  # a hot prefix may have this many times its share of the replicas
 _LEARNING_RATE = 0.02
@@ -90,8 +92,6 @@ class Router:
     def _savings(self, ledgers: list[Ledger], affinity: Affinity) -> list[float]:
         """The tokens that each replica is expected to hold, or is meant to hold from now on."""
         blocks, stem = affinity.blocks, affinity.stem
-        if not blocks:
-            return [0] * len(ledgers)
         depths = [ledger.depth(blocks) for ledger in ledgers]
         savings = [one.cached(affinity, depth) for one, depth in zip(ledgers, depths, strict=True)]
 
@@ -99,6 +99,8 @@ class Router:
             for home in _homes(ledgers, key, copies):
                 savings[home] = max(savings[home], _HEARSAY * tokens)
 
+        if affinity.conversation is not None and not blocks:
+            credit(affinity.conversation, 1, _SHORT_PROMPT)
         if stem:
             chance = 1 if max(depths) >= stem else self._recurrence
             credit(blocks[stem - 1], 1, chance * affinity.tokens_to(stem))
