@@ -38,7 +38,7 @@ LAYOUTS = {
     "Code Llama": Layout("<PRE> {prefix} <SUF>{suffix} <MID>", ("<EOT>",)),
     "Codestral": Layout("[SUFFIX]{suffix}[PREFIX]{prefix}", ("[MIDDLE]",)),
 }
-ALL_MARKERS = frozenset(one for it in LAYOUTS.values() for one in (*it.markers, *it.ends))
+_ALL_MARKERS = frozenset(one for it in LAYOUTS.values() for one in (*it.markers, *it.ends))
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,18 @@ def find_infill(
             ends = frozenset(known.intersection((*layout.markers, *layout.ends)))
             return Infill(layout, ends, usual, controls, breaker)
     return None
+
+
+def inside_markers(tokens: Collection[str], special: Collection[str]) -> re.Pattern[str] | None:
+    """Finds where to cut a text, so that no part spells a marker that a tokenizer always reads.
+
+    Qwen's and DeepSeek's are not flagged as special, and Code Llama's come about by merges too.
+    """
+    always_read = {one.removeprefix(_WORD_MARK) for one in tokens if one not in special} | {
+        one[1:] for one in special if one.startswith(_WORD_MARK)
+    }
+    places = [f"(?<=\\{one[0]})(?={re.escape(one[1:])})" for one in always_read & _ALL_MARKERS]
+    return re.compile("|".join(places)) if places else None
 
 
 def checked(infill: Infill | None, has_vocabulary: bool) -> Infill:

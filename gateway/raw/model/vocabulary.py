@@ -12,6 +12,7 @@ from tokenizers import CompiledTokenizer, Encoding, Tokenizer
 
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import SetupError, invalid
+from gateway.raw.infill import inside_markers
 
 # A byte-level vocabulary writes printable bytes as themselves, and numbers the rest from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -54,6 +55,7 @@ class Vocabulary:
         self._added = dict(self._tokenizer.added_tokens.items())
         self.specials = {id: token.content for id, token in self._added.items() if token.special}
         self.added = frozenset(token.content for token in self._added.values())
+        self._inside_markers = inside_markers(self.added, {*self.specials.values()})
         self.size: int = self._tokenizer.get_vocab_size()
         self._bytes: dict[int, bytes | None] = {}  # no larger than the vocabulary
         self._newline = self.encode("\n")
@@ -87,15 +89,21 @@ class Vocabulary:
 
     def encode_plain(self, text: str, first: bool) -> list[int]:
         """Special tokens' spellings are ordinary text here."""
+        opening, *rest = self._inside_markers.split(text) if self._inside_markers else [text]
+        continues = not (first or self._byte_level) and self._marks_only_the_start()
+        ids = self._plain(opening, continues)
+        for piece in rest:
+            checkpoint()
+            ids += self._plain(piece, continues=True)
+        return ids
 
-        def encode(text: str) -> list[int]:
-            return self._encode(text, False, plain=True).ids
-
-        if not first and not self._byte_level and self._marks_only_the_start():
-            ids = encode("\n" + text)
+    def _plain(self, text: str, continues: bool) -> list[int]:
+        """SentencePiece must put no space before a text that `continues` another."""
+        if continues and not self._byte_level:
+            ids = self._encode("\n" + text, False, plain=True).ids
             if ids[: len(self._newline)] == self._newline:
                 return ids[len(self._newline) :]
-        return encode(text)
+        return self._encode(text, False, plain=True).ids
 
     def _marks_only_the_start(self) -> bool:
         """Whether SentencePiece adds its leading "▁" at the start, but not after special tokens."""
