@@ -20,6 +20,7 @@ from gateway.core.request import Json, RawPrompt, Request
 from gateway.telemetry.report import Report
 
 Limit = Annotated[int, Field(ge=0, lt=2**31), Whole]
+_MOST_SUFFIX_COPIES = 1_000_000  # characters
 
 
 class CompletionBody(ChoicesBody):
@@ -30,6 +31,7 @@ class CompletionBody(ChoicesBody):
     max_completion_tokens: Limit | None = None
     logprobs: Annotated[int, Field(ge=0, le=20), Whole] | None = None
     echo: bool | None = None
+    suffix: str | None = None
 
     def prompts(self) -> tuple[RawPrompt, ...]:
         if isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int)):
@@ -37,6 +39,20 @@ class CompletionBody(ChoicesBody):
         if not self.prompt or [] in self.prompt:
             raise invalid("prompt", "prompt: a list of prompts or token ids must not be empty.")
         return tuple(cast(list[RawPrompt], self.prompt))
+
+    def check_suffix(self, prompts: Sequence[RawPrompt]) -> None:
+        if not self.suffix:
+            return
+        if self.echo:
+            raise invalid("echo", "echo cannot be used with suffix. Leave out one of them.")
+        if not isinstance(prompts[0], str):
+            raise invalid("prompt", "prompt: with suffix, send text and not token ids.")
+        if (copies := (len(prompts) - 1) * len(self.suffix)) > _MOST_SUFFIX_COPIES:
+            raise invalid(
+                "suffix",
+                f"suffix would be repeated for {len(prompts)} prompts, to {copies:,} characters, "
+                f"and {_MOST_SUFFIX_COPIES:,} are allowed. Send fewer prompts at once.",
+            )
 
 
 class CompletionsWire(ChoicesWire):
@@ -51,11 +67,13 @@ class CompletionsWire(ChoicesWire):
         self.include_usage = body.include_usage
         prompts = body.prompts()
         n = body.choices_per_prompt(len(prompts), settings)
+        body.check_suffix(prompts)
         limit = body.max_completion_tokens
         return Request(
             route=self.report.route,
             payload=fields.without_stray_schema(payload),
             input=prompts,
+            suffix=body.suffix,
             model=body.model,
             stream=bool(body.stream),
             n=n,
