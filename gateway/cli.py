@@ -114,13 +114,17 @@ def check(file: str | None, config: str | None, **flags: Any) -> None:
     if file and config:
         raise click.UsageError("Give FILE or --config, not both.")
     settings = _settings(file or config, **flags)
-    if settings.local:
+    local = {model.name: model.local for model in settings.models} or {
+        settings.name: settings.local
+    }
+    if any(local.values()):
         require_extra()
     read_identity(settings, Files())
     app = Gateway(settings)
     click.echo("The settings are valid.")
     for model in settings.served_models():
-        backends = ", ".join(model.backends) or f"local {settings.local}"
+        source = local.get(model.name)
+        backends = f"local {source}" if source else ", ".join(model.backends)
         name = model.name or "named by its backend"
         click.echo(f"Model: {name} ({backends}), cache {model.cache}")
     for split in app.service.catalog.splits:

@@ -88,9 +88,9 @@ def settings() -> str:
         ("The gateway", "", own),
         ("A model", f"{ModelOptions.__doc__}\n\n", ModelOptions.model_fields),
         (
-            "A split",
+            "A local model, or a split",
             "An entry of `models` with no backends.\n\n",
-            {"split": ModelEntry.model_fields["split"]},
+            {name: ModelEntry.model_fields[name] for name in ("local", "split")},
         ),
         ("A key", "Each entry of `keys`.\n\n", Key.model_fields),
     ]

@@ -2,14 +2,16 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
+from typing import Any, TypeVar
 
-from gateway.config.settings import Settings
+from gateway.config.settings import ModelEntry, Settings
 from gateway.core.errors import SetupError
+from gateway.local.header import pooling_of
 from gateway.local.supervisor import Supervisor
-from gateway.local.weights import find_model
+from gateway.local.weights import LocalWeights, find_model
 
 __all__ = ["DEFAULT_MODEL", "LocalEngine", "require_extra", "run_engine", "with_local_engine"]
 
@@ -18,6 +20,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT = 4096
 _EXTRA = ("xllamacpp", "gguf", "numpy")
 
+Local = TypeVar("Local", Settings, ModelEntry)
+
 
 @dataclass(frozen=True, slots=True)
 class LocalEngine:
@@ -25,6 +29,7 @@ class LocalEngine:
     token: str = field(repr=False)
     name: str
     tokenizer: str | None
+    dialect: str
 
 
 def require_extra() -> None:
@@ -42,28 +47,52 @@ def run_engine(source: str, context_length: int | None = None) -> Iterator[Local
     model = find_model(source)
     # The engine needs a key: every user of the machine, and any web page, can reach loopback.
     token = secrets.token_urlsafe(32)
-    supervisor = Supervisor(model.gguf, model.name, token, context_length or DEFAULT_CONTEXT)
+    settings = {"gguf": str(model.gguf), "name": model.name, "token": token}
+    supervisor = Supervisor(settings | _purpose(model, context_length or DEFAULT_CONTEXT))
+    tokenizer = str(model.tokenizer) if model.tokenizer and not model.encoder else None
     try:
         url = supervisor.start()
-        yield LocalEngine(url, token, model.name, str(model.tokenizer) if model.tokenizer else None)
+        yield LocalEngine(url, token, model.name, tokenizer, "tei" if model.encoder else "llamacpp")
     finally:
         supervisor.stop()
 
 
+def _purpose(model: LocalWeights, context_length: int) -> dict[str, Any]:
+    """The engine's settings that depend on whether the model generates, embeds or reranks."""
+    if encoder := model.encoder:
+        front = {"folder": str(model.tokenizer), "described": asdict(encoder)}
+        return {"context_length": encoder.length, "pooling": encoder.pooling, "front": front}
+    if pooled := pooling_of(model.gguf):
+        context_length = min(context_length, pooled.length or context_length)
+    return {"context_length": context_length, "pooling": pooled and pooled.pooling, "front": None}
+
+
 @contextmanager
 def with_local_engine(settings: Settings) -> Iterator[Settings]:
-    """The settings, with the embedded engine as their backend if they ask for one."""
-    if not settings.local:
+    """The settings, with an embedded engine as the backend of each model that asks for one."""
+    with ExitStack() as engines:
+        if settings.local:
+            settings = _on_an_engine(settings, settings, engines)
+        elif any(model.local for model in settings.models):
+            models = [_on_an_engine(model, settings, engines) for model in settings.models]
+            settings = settings.model_copy(update={"models": models})
         yield settings
-        return
-    source = DEFAULT_MODEL if settings.local == "true" else settings.local
-    with run_engine(source, settings.context_length) as engine:
-        yield settings.model_copy(
-            update={
-                "backends": [engine.url],
-                "dialect": "llamacpp",
-                "backend_token": engine.token,
-                "name": settings.name or engine.name,
-                "tokenizer": settings.tokenizer or engine.tokenizer,
-            }
-        )
+
+
+def _on_an_engine(model: Local, settings: Settings, engines: ExitStack) -> Local:
+    if not model.local:
+        return model
+    source = DEFAULT_MODEL if model.local == "true" else model.local
+    context_length = model.context_length or settings.context_length
+    engine = engines.enter_context(run_engine(source, context_length))
+    return model.model_copy(
+        update={
+            "backends": [engine.url],
+            "dialect": engine.dialect,
+            "backend_token": engine.token,
+            "backend_proxy": None,
+            "context_length": context_length,
+            "name": model.name or engine.name,
+            "tokenizer": model.tokenizer or settings.tokenizer or engine.tokenizer,
+        }
+    )

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 
 from gateway.local.description import Unconvertible, read
-from gateway.local.encoder import Encoder, first_position
+from gateway.local.encoder import HEAD_FILE, Encoder, first_position
 from gateway.local.tensors import Tensor, as_it_is, stored_tensors, unknown_tensor, write_file
 
 _WORDS, _TYPES, _POSITIONS = "token_embd.weight", "token_types.weight", "position_embd.weight"
@@ -25,7 +25,6 @@ _WORD_MARK = "▁"
 
 
 def write_encoder(folder: Path, encoder: Encoder, target: Path) -> None:
-    """A reranker's last two layers also go to a file beside it: see `front.py`."""
     config = read(folder, "config.json")
     tensors = _tensors(folder, config["num_hidden_layers"], encoder.reranks)
     start, positions = first_position(config), tensors[_POSITIONS]
@@ -43,7 +42,7 @@ def write_encoder(folder: Path, encoder: Encoder, target: Path) -> None:
             for name, one in tensors.items()
             if name.startswith("cls.")
         }
-        np.savez(target.with_name("head.npz"), **head)
+        np.savez(target.with_name(HEAD_FILE), **head)
     with closing(gguf.GGUFWriter(target, "bert")) as writer:
         _add_shape(writer, config, encoder)
         _add_vocabulary(writer, read(folder, "tokenizer.json"), tensors[_WORDS].shape[0])

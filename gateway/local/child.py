@@ -6,8 +6,10 @@ list. It ends when that pipe closes, so it cannot outlive even a killed gateway.
 
 import json
 import os
+import socket
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 READY = "engine ready at "
@@ -25,7 +27,9 @@ def _threads() -> int:
     return max(1, min(cores // 2, _MAX_THREADS))
 
 
-def _serve(gguf: str, name: str, token: str, context_length: int, port: int) -> Any:
+def _load(
+    gguf: str, name: str, token: str, context_length: int, port: int, pooling: str | None
+) -> Any:
     import xllamacpp
 
     params = xllamacpp.CommonParams()
@@ -46,7 +50,30 @@ def _serve(gguf: str, name: str, token: str, context_length: int, port: int) -> 
     params.n_ctx = context_length * SLOTS
     params.cache_ram_mib = _PROMPT_CACHE_MIB
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = _threads()
+    if pooling:
+        params.embedding = True
+        params.pooling_type = xllamacpp.llama_pooling_type[f"LLAMA_POOLING_TYPE_{pooling.upper()}"]
+        params.n_batch = params.n_ubatch = context_length  # an input must fit one batch
     return xllamacpp.Server(params)
+
+
+def _announce(url: str) -> None:
+    print(f"\n{READY}{url}", flush=True)
+
+
+def _serve_with_front(settings: dict[str, Any], folder: str, described: dict[str, Any]) -> None:
+    # This file is run by its path, so the gateway that started it may not be installed.
+    if (root := str(Path(__file__).parents[2])) not in sys.path:
+        sys.path.insert(0, root)
+    from gateway.local.encoder import Encoder
+    from gateway.local.front import Front, serve
+
+    port, settings["port"] = settings["port"], 0  # the front has the engine's address
+    encoder, server = Encoder(**described), _load(**settings)
+    front = Front(server, encoder, Path(settings["gguf"]), Path(folder), settings["name"])
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        _announce(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        serve(front, listener, settings["token"], encoder.reranks)
 
 
 def _end_with_parent() -> None:
@@ -60,11 +87,13 @@ def main() -> None:
     watcher = threading.Thread(target=_end_with_parent, daemon=True)
     watcher.start()
     try:
-        server = _serve(**settings)
+        if front := settings.pop("front"):
+            return _serve_with_front(settings, **front)
+        server = _load(**settings)
     except (ImportError, RuntimeError) as error:
         sys.exit(str(error))
-    print(f"\n{READY}{server.listening_address}", flush=True)
-    watcher.join()
+    _announce(server.listening_address)
+    return watcher.join()
 
 
 if __name__ == "__main__":

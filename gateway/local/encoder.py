@@ -17,6 +17,7 @@ FILES = (
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     "*_Pooling/config.json",
 )
+HEAD_FILE = "head.npz"  # beside a reranker's GGUF file, with its last two layers
 
 _PLAIN: dict[str, Any] = {
     "hidden_act": "gelu",

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from gateway.core.errors import SetupError
@@ -31,15 +31,9 @@ class _Failed(Exception):
 
 
 class Supervisor:
-    def __init__(self, gguf: Path, name: str, token: str, context_length: int) -> None:
-        self._gguf = gguf
-        self._settings = {
-            "gguf": str(gguf),
-            "name": name,
-            "token": token,
-            "context_length": context_length,
-            "port": 0,
-        }
+    def __init__(self, settings: dict[str, Any]) -> None:
+        """`settings` are those that `child.py` takes, but for the port."""
+        self._settings = settings | {"port": 0}
         self._process: subprocess.Popen[bytes] | None = None
         self._stopping = threading.Event()
         # Held around a spawn, so that stop() never misses a process that is being started.
@@ -52,8 +46,8 @@ class Supervisor:
             url = self._launch()
         except _Failed as failure:
             raise SetupError(
-                f"llama.cpp could not load {str(self._gguf)!r} ({failure}). Download the file "
-                "again, name another GGUF, or lower context_length if memory is short."
+                f"llama.cpp could not load {self._settings['gguf']!r} ({failure}). Download the "
+                "file again, name another GGUF, or lower context_length if memory is short."
             ) from None
         self._settings["port"] = urlsplit(url).port
         self._watcher.start()
