@@ -1,0 +1,55 @@
+"""What one measurement is: a fleet's layout, its timetable, and the figures that come of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+REPLICAS = 8
+
+
+class Layout(NamedTuple):
+    gateways: int
+    has_outage: bool = False  # one replica is killed, and later returns with an empty cache
+
+
+ONE, FOUR, OUTAGE = "1 gateway", "4 gateways", "A replica comes and goes"
+LAYOUTS = {ONE: Layout(1), FOUR: Layout(4), OUTAGE: Layout(1, has_outage=True)}
+
+
+class Timetable(NamedTuple):
+    """Seconds from the start."""
+
+    warm: float = 25  # requests that are sent earlier do not count
+    leaves: float = 45
+    returns: float = 65
+    end: float = 100
+
+    def scaled(self, factor: float) -> "Timetable":
+        return Timetable(*(factor * moment for moment in self))
+
+
+@dataclass
+class Sample:
+    """One request."""
+
+    sent: float
+    first_token: float = math.inf  # seconds after it was sent
+    failed: bool = False
+
+
+@dataclass
+class Figures:
+    requests: int
+    failed: int
+    p50: float  # of the time to the first token, in milliseconds
+    p90: float
+    p99: float
+    hits: float  # the percentage of prompt tokens that the replicas had cached
+
+
+def figures(samples: Sequence[Sample], cached_tokens: int, prompt_tokens: int) -> Figures:
+    times = sorted(1000 * sample.first_token for sample in samples)
+    p50, p90, p99 = (times[len(times) * percent // 100] for percent in (50, 90, 99))
+    failed = sum(sample.failed for sample in samples)
+    return Figures(len(samples), failed, p50, p90, p99, 100 * cached_tokens / prompt_tokens)
