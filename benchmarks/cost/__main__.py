@@ -14,8 +14,9 @@ from benchmarks import tgi
 from benchmarks.client import Failure
 from benchmarks.cost import report
 from benchmarks.cost.sections import GATEWAY_ONLY, SECTIONS, Bench
-from benchmarks.cost.subjects import PINS, SUBJECTS, gateway, install
+from benchmarks.cost.subjects import SUBJECTS, gateway
 from benchmarks.lab import Process, open_lab, program, run
+from benchmarks.peers import PINS, install
 
 _FILE = click.Path(dir_okay=False, writable=True, resolve_path=True, path_type=Path)
 
