@@ -31,7 +31,7 @@ _INFO = {
     "router": "text-generation-router",
     "version": "3.3.6",
 }
-_STREAM_HEAD = (
+STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 )
 
@@ -124,7 +124,7 @@ class Backend(asyncio.Protocol, ABC):
             else:
                 self.socket.write(data + b"0\r\n\r\n")
 
-        send(0, _STREAM_HEAD)
+        send(0, STREAM_HEAD)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)

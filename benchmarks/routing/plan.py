@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from benchmarks.routing.engine import Call
+
 REPLICAS = 8
 
 
@@ -37,9 +39,11 @@ class Sample:
     first_token: float = math.inf  # seconds after it was sent
     failed: bool = False
 
+    def note_token(self, now: float) -> None:
+        self.first_token = min(self.first_token, now - self.sent)
 
-@dataclass
-class Figures:
+
+class Figures(NamedTuple):
     requests: int
     failed: int
     p50: float  # of the time to the first token, in milliseconds
@@ -48,8 +52,9 @@ class Figures:
     hits: float  # the percentage of prompt tokens that the replicas had cached
 
 
-def figures(samples: Sequence[Sample], cached_tokens: int, prompt_tokens: int) -> Figures:
+def figures(samples: Sequence[Sample], calls: Sequence[Call]) -> Figures:
     times = sorted(1000 * sample.first_token for sample in samples)
     p50, p90, p99 = (times[len(times) * percent // 100] for percent in (50, 90, 99))
     failed = sum(sample.failed for sample in samples)
-    return Figures(len(samples), failed, p50, p90, p99, 100 * cached_tokens / prompt_tokens)
+    hits = sum(call.cached_tokens for call in calls) / sum(call.prompt_tokens for call in calls)
+    return Figures(len(samples), failed, p50, p90, p99, 100 * hits)

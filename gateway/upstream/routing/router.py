@@ -36,10 +36,15 @@ class Router:
         self._turn = 0
         self._recurrence = 1.0  # the share of new conversations whose stem has been seen before
 
-    def choose(self, replicas: Sequence[Replica], affinity: Affinity) -> Replica:
+    def choose(
+        self, replicas: Sequence[Replica], affinity: Affinity, now: float | None = None
+    ) -> Replica:
         if len(replicas) == 1:
             return replicas[0]
-        ledgers, now = [self._ledger(replica) for replica in replicas], monotonic()
+        ledgers, now = (
+            [self._ledger(replica) for replica in replicas],
+            monotonic() if now is None else now,
+        )
         savings = self._savings(ledgers, affinity)
         costs = [
             ledger.backlog(now) + _ANSWER_COST * replica.load - _MISS_COST * saving
