@@ -6,6 +6,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.access.keys import may_use
 from gateway.api.http.exchange import Exchange
+from gateway.api.openai.responses.catalog import codex_catalog
 from gateway.api.service import Service
 from gateway.catalog import Entry, models_of
 from gateway.config.settings import Key
@@ -46,6 +47,8 @@ async def list_models(service: Service, exchange: Exchange, key: Key | None) -> 
     if b"anthropic-version" in exchange.headers:
         first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
         page |= {"has_more": False, "first_id": first, "last_id": last}
+    if b"client_version=" in exchange.query:
+        page["models"] = codex_catalog(data, entries)
     await exchange.respond_json(page)
 
 

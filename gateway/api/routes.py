@@ -14,8 +14,9 @@ from gateway.api.http.route import Route
 from gateway.api.openai.chat import ChatBody, ChatWire
 from gateway.api.openai.completions import CompletionBody, CompletionsWire
 from gateway.api.openai.responses.compact import CompactWire
+from gateway.api.openai.responses.handlers import respond
 from gateway.api.openai.responses.request import ResponsesBody
-from gateway.api.openai.responses.wire import OpenResponsesWire, ResponsesWire
+from gateway.api.openai.responses.wire import ResponsesWire
 from gateway.api.playground import handlers as playground
 from gateway.api.service import Service
 from gateway.api.status import status
@@ -40,11 +41,6 @@ def _description(settings: Settings, keyed: bool) -> bytes:
     return json.dumps(openapi.document(routes_for(settings), keyed)).encode()
 
 
-async def _respond(service: Service, exchange: Exchange, key: Key | None) -> None:
-    is_open = b"openresponses-version" in exchange.headers
-    await generate(OpenResponsesWire if is_open else ResponsesWire, service, exchange, key)
-
-
 _count_input = partial(count_tokens, ResponsesWire, {"object": "response.input_tokens"})
 _compact = partial(generate, CompactWire)
 _message = partial(generate, MessagesWire)
@@ -55,7 +51,7 @@ _anthropic = partial(_post, error_body=anthropic.error_body)
 ROUTES = [
     _post("/v1/chat/completions", "Answer a chat", partial(generate, ChatWire), ChatBody),
     _post("/v1/completions", "Continue text", partial(generate, CompletionsWire), CompletionBody),
-    _post("/v1/responses", "Respond to a conversation", _respond, ResponsesBody),
+    _post("/v1/responses", "Respond to a conversation", respond, ResponsesBody),
     _post("/v1/responses/input_tokens", "Count a response's prompt", _count_input, ResponsesBody),
     _post("/v1/responses/compact", "Sum a conversation up", _compact, ResponsesBody),
     _anthropic("/v1/messages", "Answer a chat, as Anthropic does", _message, MessagesBody),

@@ -119,6 +119,8 @@ class Router:
             raise GatewayError("not_found", f"There is no route {path[:100]!r}.{hint}")
         if method != route.method and (method, route.method) != ("HEAD", "GET"):
             exchange.reply_headers.append((b"allow", route.method.encode()))
+            if b"sec-websocket-key" in exchange.headers:
+                raise no_websockets()
             raise GatewayError("method_not_allowed", f"Use {route.method} for {route.path}.")
         if route.probe:
             current_lane.set(self._state.workshop.lane(None))
@@ -152,6 +154,10 @@ def _own_path(scope: Scope) -> str:
     if root and f"{path}/".startswith(f"{root.rstrip('/')}/"):
         return path[len(root.rstrip("/")) :] or "/"
     return path
+
+
+def no_websockets() -> GatewayError:
+    return GatewayError("websocket_unsupported", "WebSockets are not served. Send a POST.")
 
 
 def shutting_down() -> GatewayError:
