@@ -22,6 +22,13 @@ _TRAINING_HEADS = ("cls.", "lm_head.")
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 _TENSORS_PER_LAYER, _OUTER_TENSORS, _HEAD_TENSORS = 16, 5, 4
 _WORD_MARK = "▁"
+_ROLES = {
+    "[CLS]": ("bos", "cls"),
+    "[SEP]": ("eos", "seperator"),  # as the format spells it
+    "[UNK]": ("unknown",),
+    "[PAD]": ("padding",),
+    "[MASK]": ("mask",),
+}
 
 
 def write_encoder(folder: Path, encoder: Encoder, target: Path) -> None:
@@ -105,6 +112,10 @@ def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], size: in
             tokens[index] = piece, gguf.TokenType.NORMAL
         for added in tokenizer.get("added_tokens", []):
             tokens[added["id"]] = added["content"], gguf.TokenType.CONTROL
+            for role in _ROLES.get(added["content"], ()):
+                writer.add_uint32(f"tokenizer.ggml.{role}_token_id", added["id"])
+        writer.add_add_bos_token(True)
+        writer.add_add_eos_token(True)
     writer.add_tokenizer_model("bert")
     writer.add_token_list([tokens[index][0] for index in range(size)])
     writer.add_token_types([tokens[index][1] for index in range(size)])
