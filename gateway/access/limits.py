@@ -28,6 +28,7 @@ class Tab:
         self._use = use
         self._charged = 0
         self._started = False
+        self.advice = _CUT  # for a request that is stopped midway
 
     @property
     def per_minute(self) -> int:
@@ -57,7 +58,7 @@ class Tab:
     def _cut_if_overdrawn(self) -> None:
         use = self._use
         if use.overdrawn > max(_LEAST_GRACE, _GRACE_SHARE * use.tokens_per_minute):
-            raise use.refusal(_CUT)
+            raise use.refusal(self.advice)
 
     def settle(self, tokens: int) -> None:
         self._use.add_tokens(tokens - self._charged, at_once=True)

@@ -51,6 +51,8 @@ async def results_for(
     model = _model(request, service, exchange, key)
     report.user, report.ignored = request.user, request.ignored
     exchange.watch(heartbeats=False)
+    if exchange.tab is not None:
+        exchange.tab.advice = "Send fewer inputs at once. "
     fallback = model.fallback
     caller = Caller(
         name=key.name if key else "",

@@ -85,4 +85,5 @@ async def _fetch(
         return await Fetching(job, vectorizer, wanted, list(missing), entries, metrics).run()
     except BadInput as error:
         param = f"{request.field}[{indexes[error.index or 0]}]"
-        raise GatewayError(error.code, f"{param} {error.message}", param) from None
+        subject = f"{param} with the query" if request.task == "rerank" else param
+        raise GatewayError(error.code, f"{subject} {error.message}", param) from None

@@ -44,6 +44,7 @@ class VectorDialect(ABC):
     takes_ids: ClassVar[bool] = True
     checks_ids: ClassVar[bool] = True  # an id outside the vocabulary does it no harm
     shortens: ClassVar[bool] = False  # it is sent `dimensions`, which the gateway otherwise applies
+    spreads_nan: ClassVar[bool] = False  # one input's NaN spoils all that are computed with it
     advice: ClassVar[Mapping[Task, str]] = {}  # how to make it serve a task
 
     def __init__(self, facts: Facts) -> None:

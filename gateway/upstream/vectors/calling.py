@@ -1,5 +1,6 @@
 """A model's `Vectorizer`: it divides inputs into calls, and runs each with the usual retries."""
 
+import asyncio
 import dataclasses
 import hashlib
 import math
@@ -31,6 +32,7 @@ _WIDEST = 256 * 1024  # a sparse model's vector is as long as its vocabulary
 _NUMBER_BYTES = 32  # of JSON
 _SPARE_BYTES = 1024 * 1024
 _LIGHT_BYTES, _INLINE_BYTES = 64 * 1024, 1024 * 1024
+_NAN_PAUSE = 0.2, 0.5  # seconds, for the input that spoiled this one to leave the engine
 _LANGCHAIN = "With LangChain, set check_embedding_ctx_length=False, or it sends OpenAI's own ids."
 
 
@@ -117,7 +119,7 @@ class BackendVectors:
         if batch.has_ids:
             self._refuse_unknown_ids(batch)
         try:
-            results = await self._run_with_retries(batch, caller, deadline)
+            results = await self._run_apart_from_nan(batch, caller, deadline)
         except GatewayError as error:
             if not _may_be_one_input(error):
                 raise
@@ -148,6 +150,21 @@ class BackendVectors:
             error.index = len(results) + (error.index or 0)
             raise
         return results
+
+    async def _run_apart_from_nan(
+        self, batch: Batch, caller: Caller, deadline: float
+    ) -> list[Result]:
+        """Where NaN spreads, an input is blamed only if it gives NaN alone, and twice."""
+        try:
+            return await self._run_with_retries(batch, caller, deadline)
+        except BadInput as error:
+            if not (self.dialect.spreads_nan and error.code == "nan_output"):
+                raise
+            if len(batch.inputs) > 1:
+                error.index = None
+                raise
+        await asyncio.sleep(random.uniform(*_NAN_PAUSE))
+        return await self._run_with_retries(batch, caller, deadline)
 
     async def _run_with_retries(
         self, batch: Batch, caller: Caller, deadline: float

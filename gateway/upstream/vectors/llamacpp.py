@@ -21,6 +21,7 @@ _OVER_CONTEXT = re.compile(
 class LlamaCppVectors(OpenAiVectors):
     batch_size = 32
     shortens: ClassVar[bool] = False
+    spreads_nan: ClassVar[bool] = True  # it masks other inputs by adding, and NaN survives that
     advice: ClassVar[Mapping[Task, str]] = {
         "embed": "For an embedding model, llama-server needs --embeddings and a pooling type.",
         "rerank": "For a reranker, llama-server needs --reranking.",
@@ -45,5 +46,6 @@ class LlamaCppVectors(OpenAiVectors):
     def error(self, status: int, message: str) -> GatewayError:
         # An encoder's input must fit --ubatch-size. One that does not is a 500.
         if found := _OVER_BATCH.search(message) or _OVER_CONTEXT.search(message):
-            return too_long(found[1], found[2])
+            limits = (found[2] and int(found[2]), self.facts.context)
+            return too_long(found[1], min(filter(None, limits), default=None))
         return status_error(status, message)
