@@ -6,14 +6,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.access.keys import may_use
 from gateway.api.http.exchange import Exchange
-from gateway.api.openai.responses.catalog import codex_catalog
-from gateway.api.service import Service
-from gateway.catalog import Entry, models_of
+from gateway.api.openai.responses import codex
+from gateway.api.service import Service, context_of
+from gateway.catalog import Entry
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError, not_ready
 from gateway.core.request import Json
-from gateway.pipeline.job import ServedModel
-from gateway.raw.generator import RawGenerator
 from gateway.resources.threads import in_thread
 
 _STARTED = int(time.time())
@@ -21,23 +19,13 @@ _STARTED_AT = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED))
 
 
 def _listing(name: str, entry: Entry, exchange: Exchange) -> Json:
-    contexts = filter(None, map(_context, models_of(entry)))
-    context = min(contexts, default=None)  # a caller cannot know which side it will get
+    context = context_of(entry)
     listing = {"id": name, "object": "model", "created": _STARTED, "owned_by": "gateway"}
     listing["max_model_len"] = context
     if b"anthropic-version" in exchange.headers:
         listing |= {"type": "model", "display_name": name, "lifecycle": "active"}
         listing |= {"created_at": _STARTED_AT, "max_input_tokens": context}
     return listing
-
-
-def _context(model: ServedModel) -> int | None:
-    generator = model.generator
-    if isinstance(generator, RawGenerator) and generator.profile:
-        return generator.profile.context
-    if isinstance(generator, RawGenerator) and generator.vectors:
-        return generator.vectors.context
-    return model.options.context_length
 
 
 async def list_models(service: Service, exchange: Exchange, key: Key | None) -> None:
@@ -47,8 +35,8 @@ async def list_models(service: Service, exchange: Exchange, key: Key | None) -> 
     if b"anthropic-version" in exchange.headers:
         first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
         page |= {"has_more": False, "first_id": first, "last_id": last}
-    if b"client_version=" in exchange.query:
-        page["models"] = codex_catalog(data, entries)
+    if b"client_version=" in exchange.query:  # which only Codex sends
+        page["models"] = codex.catalog(entries)
     await exchange.respond_json(page)
 
 

@@ -8,7 +8,7 @@ from gateway.access.keys import Keyring, may_use
 from gateway.access.limits import Limiter
 from gateway.api.http.exchange import Exchange
 from gateway.cache.stores import Store
-from gateway.catalog import Catalog, Entry
+from gateway.catalog import Catalog, Entry, models_of
 from gateway.config.settings import Key, Settings
 from gateway.core.errors import GatewayError, not_ready, unsupported
 from gateway.core.request import Json
@@ -76,3 +76,17 @@ def profile_of(model: ServedModel) -> Profile:
     if not isinstance(model.generator, RawGenerator):
         raise unsupported("model", "This model's backend does not show its tokens or template.")
     return model.generator.ready()
+
+
+def context_of(entry: Entry) -> int | None:
+    """For a split, its smallest: a caller cannot know which side it will get."""
+    return min(filter(None, map(_context, models_of(entry))), default=None)
+
+
+def _context(model: ServedModel) -> int | None:
+    generator = model.generator
+    if isinstance(generator, RawGenerator) and generator.profile:
+        return generator.profile.context
+    if isinstance(generator, RawGenerator) and generator.vectors:
+        return generator.vectors.context
+    return model.options.context_length

@@ -4,9 +4,11 @@ from gateway.api.counting import measure_prompt
 from gateway.api.generation import answer
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.reading import read_json
+from gateway.api.openai.responses import codex
 from gateway.api.openai.responses.compact import TriggeredWire, ends_in_trigger
 from gateway.api.openai.responses.wire import OpenResponsesWire, ResponsesWire
 from gateway.api.service import Service
+from gateway.catalog import Entry
 from gateway.config.settings import Key
 from gateway.core.request import Json
 from gateway.raw.generator import RawGenerator
@@ -26,15 +28,20 @@ async def respond(service: Service, exchange: Exchange, key: Key | None) -> None
     wire = await read_json(exchange, service.settings, read)
     if isinstance(wire, TriggeredWire):
         await _make_room(wire, service, exchange, key)
+    elif codex.OWN_HEADER in exchange.headers:
+        wire.full_at = codex.compaction_limit(_entry(wire, service, exchange, key))
     await answer(wire, service, exchange, key)
+
+
+def _entry(wire: ResponsesWire, service: Service, exchange: Exchange, key: Key | None) -> Entry:
+    return service.entry(exchange.model_in_path or wire.request.model, key)
 
 
 async def _make_room(
     wire: TriggeredWire, service: Service, exchange: Exchange, key: Key | None
 ) -> None:
     """Codex asks for a summary once it has overflowed, and a refusal would end its thread."""
-    entry = service.entry(exchange.model_in_path or wire.request.model, key)
-    model = service.catalog.resolve(entry, wire.request)
+    model = service.catalog.resolve(_entry(wire, service, exchange, key), wire.request)
     if not (isinstance(model.generator, RawGenerator) and model.generator.is_ready):
         return
     profile = model.generator.ready()

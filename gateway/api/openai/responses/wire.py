@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from gateway.api.http.exchange import new_id
 from gateway.api.openai.common import error_body
-from gateway.api.openai.responses import references
+from gateway.api.openai.responses import codex, references
 from gateway.api.openai.responses.output import STEMS, Output
 from gateway.api.openai.responses.repeated import repeated_fields
 from gateway.api.openai.responses.request import as_request, read_body
@@ -27,6 +27,7 @@ _KNOWN_CODES = ("context_length_exceeded", "rate_limit_exceeded")
 class ResponsesWire(Wire):
     keeps_items = True
     stems: ClassVar[Mapping[str, str]] = STEMS
+    full_at: int | None = None  # for Codex: the tokens from which it is told to compact
 
     def __init__(self, payload: Json, settings: Settings, report: Report) -> None:
         super().__init__(payload, settings, report)
@@ -113,8 +114,13 @@ class ResponsesWire(Wire):
             "frequency_penalty": sampling.frequency_penalty,
             "store": self._keeper is not None,
             # Open Responses requires the field from the start, and OpenAI's schema has no null.
-            "usage": usage_of(Usage() if self._status == "in_progress" else self.report.usage),
+            "usage": usage_of(Usage()) if self._status == "in_progress" else self._usage(),
         }
+
+    def _usage(self) -> Json:
+        usage = self.report.usage
+        is_full = self.full_at is not None and usage.total_tokens >= self.full_at
+        return usage_of(usage) | {"total_tokens": codex.FULL} if is_full else usage_of(usage)
 
 
 class OpenResponsesWire(ResponsesWire):
