@@ -8,9 +8,9 @@ import sys
 
 from gateway.core.errors import invalid
 from gateway.core.generator import Extent
-from gateway.core.request import Chat, RawPrompt, Request
+from gateway.core.request import Chat, Request
 from gateway.pipeline.contract import Contract
-from gateway.pipeline.job import ChoiceJob, Job, Plan
+from gateway.pipeline.job import ChoiceJob, Plan
 from gateway.resources.memory import mebibytes
 
 _CALL = 16 * 1024  # a connection, the cleaner and the frames of the stages
@@ -19,7 +19,7 @@ _WORKER = 5 * 1024  # a task that runs choices, even while it waits for a place
 _TOKEN = 32  # its text and id in the transcript, and in the answer
 _SCORED_TOKEN = 200  # an object of its own
 TOKEN_ID_BYTES = 40  # in a list
-_CHARACTERS_PER_ID = 8
+CHARACTERS_PER_ID = 8
 
 
 def of_prompts(plan: Plan) -> int:
@@ -49,7 +49,7 @@ def of_choices(plan: Plan) -> int:
 
 def of_call(extent: Extent) -> int:
     """Each call has its own copy of the prompt, as JSON."""
-    return _CALL + 2 * (_CHARACTERS_PER_ID * extent.ids or extent.characters)
+    return _CALL + 2 * (CHARACTERS_PER_ID * extent.ids or extent.characters)
 
 
 def of_token(request: Request) -> int:
@@ -73,19 +73,6 @@ def of_cache_entry(size: int, request: Request) -> int:
     return size * (2 if request.logprobs is None else 4)
 
 
-def refuse_long_echoes(job: Job) -> None:
-    """Every choice repeats its prompt. The copies may add up to one more request body."""
-    request, most = job.request, job.settings.max_body_bytes
-    prompts = () if isinstance(request.input, Chat) else request.input
-    copies = (request.n - 1) * sum(map(_characters, prompts))
-    if copies > most:
-        raise invalid(
-            "echo",
-            f"echo with n of {request.n} would repeat {mebibytes(copies)} of prompts, and "
-            f"{mebibytes(most)} are allowed. Lower n, or leave out echo.",
-        )
-
-
 def refuse_too_many_scores(plan: Plan) -> None:
     """Unlike the length of an answer, that of the scored prompts is known in advance."""
     request, room = plan.job.request, plan.job.holding.room
@@ -97,7 +84,3 @@ def refuse_too_many_scores(plan: Plan) -> None:
             f"Scoring these prompts would take {mebibytes(2 * size)} of memory, and "
             f"{mebibytes(room)} are allowed. Send fewer at once, or lower n or logprobs.",
         )
-
-
-def _characters(prompt: RawPrompt) -> int:
-    return len(prompt) * (1 if isinstance(prompt, str) else _CHARACTERS_PER_ID)

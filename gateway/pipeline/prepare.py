@@ -10,7 +10,7 @@ from gateway.core.events import Deltas
 from gateway.core.garbage import drop_frames
 from gateway.core.generator import Generation
 from gateway.core.usage import UsageMeter
-from gateway.pipeline import footprint
+from gateway.pipeline.breadth import refuse_too_broad
 from gateway.pipeline.contract import contract_for
 from gateway.pipeline.job import Job, Plan, Stage
 from gateway.resources.threads import in_thread
@@ -22,8 +22,8 @@ class Prepare:
 
     def __call__(self, job: Job) -> Deltas:
         job.report.model = job.model.name
-        if job.request.echo:  # before the work on the cache key
-            footprint.refuse_long_echoes(job)
+        if job.request.choices > 1:
+            refuse_too_broad(job)
         plan = None if job.caller.large_body else _plan(job)
         return (
             self._next(plan) if plan and not plan.generation.may_adjust else self._slow(job, plan)
