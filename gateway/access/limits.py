@@ -4,10 +4,10 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from time import monotonic
 from typing import TYPE_CHECKING
 
-from gateway.access.compiles import Compiles
+from gateway.access.abandoning import Abandoning
+from gateway.access.compiles import Compiles, Latest
 from gateway.access.queue import RequestQueue, key_is_full
 from gateway.access.use import Use
 from gateway.config.settings import Key, Settings
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 # Answers that are under way when the tokens run out may go this far past the limit.
 _GRACE_SHARE, _LEAST_GRACE = 0.25, 512
-_WATCHED_SECONDS = 300  # after a key has abandoned a call
 _CUT = "The answer was cut off there. Ask for fewer or shorter answers at once. "
 
 
@@ -73,7 +72,8 @@ class Limiter:
         self._use: dict[str, Use] = {}
         self._queues: dict[str, RequestQueue] = {}
         self._compiles: dict[str, Compiles] = {}
-        self._left_at: dict[str, float] = {}
+        self._compiled: dict[str, Latest] = {}
+        self.abandoning = Abandoning()
 
     async def count_request(self, key: Key, headers: list[tuple[bytes, bytes]]) -> Tab | None:
         """Counts one request or raises a 429, and adds OpenAI's headers either way.
@@ -95,17 +95,9 @@ class Limiter:
 
     def compiles(self, key_name: str, per_minute: int) -> Compiles:
         if key_name not in self._compiles:
-            self._compiles[key_name] = Compiles()
+            self._compiles[key_name] = Compiles(self._compiled)
         self._compiles[key_name].per_minute = per_minute
         return self._compiles[key_name]
-
-    def note_abandoned(self, key_name: str) -> None:
-        """For an unstreamed call, whose backend never said how many tokens it had written."""
-        self._left_at[key_name] = monotonic()
-
-    def abandons(self, key_name: str) -> bool:
-        left_at = self._left_at.get(key_name)
-        return left_at is not None and monotonic() - left_at < _WATCHED_SECONDS
 
     @asynccontextmanager
     async def in_flight(self, key_name: str, most: int, settings: Settings) -> AsyncIterator[None]:

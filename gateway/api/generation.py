@@ -15,7 +15,7 @@ from gateway.api.wire import Wire
 from gateway.cache.items import KeptItems
 from gateway.config.settings import Key, Settings
 from gateway.core import large_json
-from gateway.core.caller import CacheMode, Caller
+from gateway.core.caller import CacheMode, Caller, CompileLimit
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas
 from gateway.core.request import Request
@@ -59,7 +59,11 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
     exchange.wire = wire
     exchange.watch(heartbeats=request.stream)
     may_fall_back = model.fallback and may_use(key, service.catalog.names_reaching(model.fallback))
-    caller = _caller(request, exchange, key, bool(may_fall_back))
+    caller, limiter = _caller(request, exchange, key, bool(may_fall_back)), service.state.limiter
+    if not request.stream and limiter.abandoning.watches(caller.name):
+        caller.metered = True
+    if key and (request.format or request.tools):
+        caller.compiles = _compiles(service, key)
     job = Job(request, caller, model, service.settings, report, exchange.holding, exchange.tab)
     job.keeps_answer = not request.stream or wire.keeps_items or exchange.trace is not None
     if request.stream and exchange.has_line and exchange.trace is None:
@@ -70,6 +74,7 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
             await (_stream if request.stream else _respond)(deltas, wire, exchange)
         finally:
             await deltas.aclose()
+        limiter.abandoning.note_answer(report)
     except GatewayError as error:
         report.read_meter()
         # A failure that wrote nothing costs nothing, unless the key had used up its tokens.
@@ -80,6 +85,8 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
         report.read_meter()
         if exchange.tab is not None:
             exchange.tab.settle(report.usage.total_tokens)
+        if exchange.interruption is not None and not request.stream:
+            limiter.abandoning.note_leaving(report)  # a tab has a deposit for what it cannot see
 
 
 def _model(wire: Wire, service: Service, exchange: Exchange, key: Key | None) -> ServedModel:
@@ -113,6 +120,13 @@ def _caller(request: Request, exchange: Exchange, key: Key | None, may_fall_back
         calls=exchange.report.calls,
         budget=exchange.holding,
     )
+
+
+def _compiles(service: Service, key: Key) -> CompileLimit | None:
+    """A gateway's only key can stall nobody else."""
+    if key.compile_seconds_per_minute is None or len(service.keyring.by_name) == 1:
+        return None
+    return service.state.limiter.compiles(key.name, key.compile_seconds_per_minute)
 
 
 def cache_mode(exchange: Exchange) -> CacheMode:

@@ -20,8 +20,13 @@ class Budget(Protocol):
 
 
 class CompileLimit(Protocol):
-    def charge(self, grammar: bytes, seconds: float, midway: bool = False) -> None:
-        """Before a grammar is sent that stalls its backend so long. Raises if that is too much."""
+    """A key's share of a backend's time to compile. Formats and grammars are given as digests."""
+
+    def check(self, format: bytes) -> None:
+        """Raises if the format is new, and nothing is left. It may be called in a thread."""
+
+    def charge(self, model: str, format: bytes | None, grammar: bytes, seconds: float) -> None:
+        """Raises if the grammar may not be sent. The one for an answer's rest has no format."""
 
 
 class Caller(Struct):

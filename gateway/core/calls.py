@@ -16,6 +16,7 @@ class CallNote(Struct, gc=False):
     started: float
     ended: float | None = None
     outcome: str = "cancelled"  # until it has another: "ok", "died" or an error's code
+    most_unseen: int = 0  # tokens that it may write before it tells of any; 0 for a stream
 
 
 class Period:

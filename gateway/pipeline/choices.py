@@ -13,7 +13,7 @@ from gateway.core.messages import Reasoning
 from gateway.pipeline import footprint
 from gateway.pipeline.contract import contract_for
 from gateway.pipeline.job import ChoiceJob, Plan, Stage
-from gateway.resources.threads import in_thread
+from gateway.resources.threads import judge_in_thread
 
 
 class Choices:
@@ -24,7 +24,7 @@ class Choices:
         request, options = plan.job.request, plan.job.model.options
         contract = plan.contract
         if contract is None and (request.format or request.tools):
-            contract = await in_thread(contract_for, request)
+            contract = await judge_in_thread(contract_for, request)
             plan.job.holding.add(footprint.of_contract(contract))
         await plan.generation.start(contract.grammar if contract else None)
         plan.job.holding.add(footprint.of_choices(plan))

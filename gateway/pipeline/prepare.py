@@ -13,7 +13,7 @@ from gateway.core.usage import UsageMeter
 from gateway.pipeline.breadth import refuse_too_broad
 from gateway.pipeline.contract import contract_for
 from gateway.pipeline.job import Job, Plan, Stage
-from gateway.resources.threads import in_thread
+from gateway.resources.threads import judge_in_thread
 
 
 class Prepare:
@@ -30,7 +30,7 @@ class Prepare:
         )
 
     async def _slow(self, job: Job, plan: Plan | None) -> Deltas:
-        plan = plan or await in_thread(_large_plan, job)
+        plan = plan or await judge_in_thread(_large_plan, job)
         if plan.generation.may_adjust:
             await _adjust(plan)
         async with aclosing(self._next(plan)) as deltas:

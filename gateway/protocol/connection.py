@@ -90,12 +90,17 @@ class Protocol(asyncio.Protocol):
         self._arriving_since = self._arriving_since or monotonic()
         if self._unparsed or self._pipeline:
             self._keep_unparsed(self._unparsed + data)
-        elif len(data) > _SLICE_BYTES:
+        elif len(data) > _SLICE_BYTES and not self._may_sprint(len(data)):
             self._parse_some(data)
         else:
             self._parse(data)
             if self._pipeline or self._head_bytes:
                 self._tell_crowd()
+
+    def _may_sprint(self, size: int) -> bool:
+        """At one read in every other turn, a large body would take seconds on a busy gateway."""
+        is_wanted = self._running is not None and self._running.is_receiving
+        return is_wanted and size < self._body_left() and self._crowd.may_sprint(self, size)
 
     def _parse_some(self, data: bytes) -> None:
         is_much = len(data) > _SLICE_BYTES

@@ -26,6 +26,7 @@ class Cycle:
     more_body = True
     on_leaving: Callable[[], None] | None = None
     expects_continue = False
+    is_receiving = False  # its handler waits for the body, and takes what comes in the next turn
     _arrival: asyncio.Event | None = None  # made when `receive` first has to wait
     _unreceived = 0  # bytes
     _has_news = _started = _complete = _chunked = _bodiless = False
@@ -58,7 +59,7 @@ class Cycle:
         if not self._complete:
             self._body.append(body)
             self._unreceived += len(body)
-            if self._unreceived > _HIGH_WATER:
+            if self._unreceived > _HIGH_WATER and not self.is_receiving:
                 self._flow.pause_reading()
             self._has_news = True
             if self._arrival is not None:
@@ -101,7 +102,11 @@ class Cycle:
             self._flow.resume_reading()
             self._arrival = self._arrival or asyncio.Event()
             self._arrival.clear()
-            await self._arrival.wait()
+            self.is_receiving = self.more_body
+            try:
+                await self._arrival.wait()
+            finally:
+                self.is_receiving = False
         if self.left or self._complete:
             return {"type": "http.disconnect"}
         return {"type": "http.request", "body": self.take_body(), "more_body": self.more_body}

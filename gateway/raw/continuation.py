@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from gateway.core.errors import GatewayError
 from gateway.core.events import Cause, Step, Token
 from gateway.core.request import BackendCall
+from gateway.raw.compiling import constraint_after
 from gateway.raw.prepared import Prepared
 from gateway.raw.prompt import Encoder
-from gateway.resources.threads import in_thread
 
 _FEW = 16
 
@@ -96,7 +96,7 @@ async def next_round(
     if call.format is None:
         return rest or "length"
     dialect, written = prepared.profile.dialect, transcript.text.decode()
-    constraint = await in_thread(dialect.constraint_after, call.format, written)
+    constraint = await constraint_after(prepared, call.format, written)
     if constraint == {}:
         return "eos"
     if rest is None or constraint is None:

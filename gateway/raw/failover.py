@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gateway.core.calls import OVERTURNED, CallNote
 from gateway.core.errors import BackendFault, BrokenOff, GatewayError, backend_error
-from gateway.core.events import Cause, Step, Steps, Token, TokenShortcut
+from gateway.core.events import MOST, Cause, Step, Steps, Token, TokenShortcut
 from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
 from gateway.core.request import BackendCall, Prompt, Sampling
@@ -45,6 +45,8 @@ async def generate(
             current = answer.watched(current) if retries.is_suspect else current
         visit, headers, fault = retries.begin(), caller.forwarded_headers, None
         note = CallNote(visit.replica.endpoint.url, attempt.index, visit.sent)
+        if not current.stream:
+            note.most_unseen = current.max_tokens or MOST
         caller.calls.add(note)
         dispatch = Dispatch(
             visit.replica, current, caller, headers, deadline, record, waited=waited

@@ -10,8 +10,8 @@ from gateway.core.request import BackendCall, Format, Json, RawPrompt
 from gateway.core.usage import UsageMeter
 from gateway.raw.calls import first_calls, is_ceiling
 from gateway.raw.choice import write_choice
+from gateway.raw.compiling import constraint_for
 from gateway.raw.prepared import Prepared
-from gateway.resources.threads import in_thread
 
 
 class RawGeneration:
@@ -37,12 +37,11 @@ class RawGeneration:
             self.adjusted = (*self._prepared.adjusted, f"max_tokens={limit}")
 
     async def start(self, grammar: Format | None) -> None:
-        if grammar is not None:
-            dialect = self._prepared.profile.dialect
-            self._grammar = grammar
-            self._constraint = await in_thread(dialect.constraint, grammar)
         if not self._calls:
             await self.adjust()
+        if grammar is not None:
+            self._grammar = grammar
+            self._constraint = await constraint_for(self._prepared, grammar)
 
     def extent(self, index: int) -> Extent:
         prompt = self._calls[index // self._prepared.request.n].prompt

@@ -9,6 +9,7 @@ from typing import Protocol
 _MOST_BYTES = 32 * 1024 * 1024
 _MOST_IDLE = 8192
 _READERS_PER_TURN = 2
+_SPRINT_BYTES = 2 * 1024 * 1024  # copying them takes about a millisecond
 _USUAL_BYTES = 4 * 1024  # a connection may hold this much uncounted
 
 
@@ -27,6 +28,8 @@ class Crowd:
         self._received, self._unsent = _Pile(), _Pile()
         self._readers: list[tuple[float, int, Member]] = []  # a heap
         self._arrivals = count()
+        self._sprinter: Member | None = None
+        self._sprint_left = 0
 
     def wait_to_read(self, member: Member, bytes_to_come: float) -> None:
         """Connections with much input take turns, so that they cannot fill the event loop.
@@ -37,8 +40,16 @@ class Crowd:
             asyncio.get_running_loop().call_soon(self._let_some_read)
         heappush(self._readers, (bytes_to_come, next(self._arrivals), member))
 
+    def may_sprint(self, member: Member, size: int) -> bool:
+        """The first of a turn's readers need not wait again after so many bytes of a plain body."""
+        if member is not self._sprinter:
+            return False
+        self._sprint_left -= size
+        return self._sprint_left > 0
+
     def _let_some_read(self) -> None:
         readers = [heappop(self._readers) for _ in self._readers[:_READERS_PER_TURN]]
+        self._sprinter, self._sprint_left = readers[0][-1], _SPRINT_BYTES
         if self._readers:
             asyncio.get_running_loop().call_soon(self._let_some_read)
         for _, _, member in readers:
@@ -67,6 +78,8 @@ class Crowd:
     def forget(self, member: Member) -> None:
         self.busy(member)
         self.holds(member, 0, 0)
+        if member is self._sprinter:
+            self._sprinter = None
 
     def _evict(self, member: Member) -> None:
         self.forget(member)

@@ -18,40 +18,44 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 # Python runs one thread at a time, so each busy thread delays the event loop a little more.
-_NEW_PER_KEY, _LONG_PER_KEY = 2, 6
-_THREADS = 32
+_NEW_SEATS, _LONG_SEATS = 2, 3  # a key has them twice: to judge requests, and to work on them
+_THREADS = 40
+_JUDGING_WEIGHT = 1 / 16  # of the CPU that such a job has had
 _LONG_SECONDS = 0.02
 _SLICE_SECONDS = 0.003
 _PAUSE_SECONDS = 4 * _SLICE_SECONDS  # after a slice, for each job that has had less
 
 
 class Lane:
-    """One key's share of the threads. Its other work waits here, and delays no other key.
+    """One key's share of the CPU. Its other work waits here, and delays no other key.
 
-    Work that proves long makes way for new work, so that a quick job need not wait for a slow one.
-    The jobs that have had the least CPU run most.
+    Judging a request goes before working on one, so that a busy key is refused as quickly as any.
     """
 
     def __init__(self, threads: ThreadPoolExecutor, pulse: Pulse) -> None:
         self.pulse = pulse
-        self.turnstile = Turnstile()  # for its work that stays on the event loop
+        # For what stays on the event loop.
+        self.entrance, self.turnstile = Turnstile(turns_of_rest=0), Turnstile()
         self._threads = threads
-        self._turns = asyncio.Semaphore(_NEW_PER_KEY)
+        self._judging, self._working = _Seats(), _Seats()
         self.jobs: tuple[_Job, ...] = ()  # never changed in place, since threads read it
-        self._long: set[_Job] = set()
-        self._overdue: dict[_Job, None] = {}  # long too, but they still hold their turns
 
     async def run(
-        self, work: Callable[[*Arguments], T], *arguments: *Arguments, outwait: bool = False
+        self,
+        work: Callable[[*Arguments], T],
+        *arguments: *Arguments,
+        judges: bool = False,
+        outwait: bool = False,
     ) -> T:
-        await self._turns.acquire()
-        loop, job = asyncio.get_running_loop(), _Job(self)
+        seats = self._judging if judges else self._working
+        await seats.for_new.acquire()
+        loop, job = asyncio.get_running_loop(), _Job(self, _JUDGING_WEIGHT if judges else 1)
         self.jobs += (job,)
         watched = partial(run_until, job.abandoned, partial(work, *arguments), job.pace)
         result = loop.run_in_executor(self._threads, copy_context().run, watched)
         self.pulse.watch()
-        timer = loop.call_later(_LONG_SECONDS, self._note_long, job)
-        result.add_done_callback(partial(self._end, job, timer))
+        timer = loop.call_later(_LONG_SECONDS, seats.note_long, job)
+        result.add_done_callback(partial(self._end, job, seats, timer))
         try:
             return await asyncio.shield(result)
         finally:
@@ -60,36 +64,52 @@ class Lane:
                 await asyncio.wait([result])
             del result  # it may hold an error, whose traceback holds this frame
 
-    def _note_long(self, job: "_Job") -> None:
-        self._overdue[job] = None
-        self._make_way()
-
-    def _make_way(self) -> None:
-        if self._overdue and len(self._long) < _LONG_PER_KEY:
-            del self._overdue[job := next(iter(self._overdue))]
-            self._long.add(job)
-            self._turns.release()
-
-    def _end(self, job: "_Job", timer: asyncio.TimerHandle, result: "asyncio.Future[T]") -> None:
+    def _end(
+        self, job: "_Job", seats: "_Seats", timer: asyncio.TimerHandle, result: "asyncio.Future[T]"
+    ) -> None:
         """When the thread is free, which may be after its request has ended."""
         timer.cancel()
         self.pulse.unwatch()
         self.jobs = tuple(one for one in self.jobs if one is not job)
+        seats.leave(job)
+        if isinstance(error := result.exception(), Abandoned):
+            drop_frames(error)
+
+
+class _Seats:
+    """Work that proves long makes way for new work, so a quick job need not wait for a slow one."""
+
+    def __init__(self) -> None:
+        self.for_new = asyncio.Semaphore(_NEW_SEATS)
+        self._long: set[_Job] = set()
+        self._overdue: dict[_Job, None] = {}  # long too, but still in the seats for new ones
+
+    def note_long(self, job: "_Job") -> None:
+        self._overdue[job] = None
+        self._make_way()
+
+    def leave(self, job: "_Job") -> None:
         if job in self._long:
             self._long.remove(job)
             self._make_way()
         else:
             self._overdue.pop(job, None)
-            self._turns.release()
-        if isinstance(error := result.exception(), Abandoned):
-            drop_frames(error)
+            self.for_new.release()
+
+    def _make_way(self) -> None:
+        if self._overdue and len(self._long) < _LONG_SEATS:
+            del self._overdue[job := next(iter(self._overdue))]
+            self._long.add(job)
+            self.for_new.release()
 
 
 class _Job:
-    def __init__(self, lane: Lane) -> None:
+    """Of a key's jobs, those that have had the least CPU run most."""
+
+    def __init__(self, lane: Lane, weight: float) -> None:
         self.abandoned = threading.Event()
-        self.had = 0.0  # seconds of CPU
-        self._lane = lane
+        self.had = 0.0  # seconds of CPU, times its weight
+        self._lane, self._weight = lane, weight
         self._began: float | None = None  # on its thread's clock
         self._slice_ends = 0.0
 
@@ -100,7 +120,7 @@ class _Job:
         if self._began is None:
             self._began = thread_time()
         else:
-            self.had = thread_time() - self._began
+            self.had = self._weight * (thread_time() - self._began)
             # Of two that are nearly level, neither pauses for the other.
             behind = sum(one.had < self.had / 2 for one in self._lane.jobs)
             self.abandoned.wait(behind * _PAUSE_SECONDS)
@@ -138,6 +158,13 @@ async def in_thread(work: Callable[[*Arguments], T], *arguments: *Arguments) -> 
     return await asyncio.to_thread(work, *arguments)
 
 
+async def judge_in_thread(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """As `in_thread`, for the work that decides whether a request is refused."""
+    if lane := current_lane.get():
+        return await lane.run(work, *arguments, judges=True)
+    return await asyncio.to_thread(work, *arguments)
+
+
 async def in_thread_to_the_end(work: Callable[[], T]) -> T:
     """Once cancelled, it waits for its thread, so that the work's memory stays counted."""
     if lane := current_lane.get():
@@ -149,3 +176,9 @@ async def take_turn(size: int = WHOLE_TURN) -> None:
     """Comes before a piece of work on the event loop, which reads about so many bytes."""
     lane = current_lane.get()
     await (lane.turnstile.enter(size) if lane else asyncio.sleep(0))
+
+
+async def take_turn_to_judge(size: int) -> None:
+    """As `take_turn`, for a request that has just come."""
+    lane = current_lane.get()
+    await (lane.entrance.enter(size) if lane else asyncio.sleep(0))

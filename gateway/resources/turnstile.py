@@ -6,13 +6,14 @@ from collections import deque
 # Work is weighed in the bytes that it reads. Even starting a request has a cost.
 _LEAST_WEIGHT = 4 * 1024
 WHOLE_TURN = 64 * 1024
-_TURNS_OF_REST = 3  # after a whole one. A token takes as many from its backend to its client
+_TURNS_OF_REST = 3  # after a whole one. A token may take as many from its backend to its client
 
 
 class Turnstile:
     """A turn runs all that is ready. So a thousand new requests would delay every other's token."""
 
-    def __init__(self) -> None:
+    def __init__(self, turns_of_rest: int = _TURNS_OF_REST) -> None:
+        self._turns_of_rest = turns_of_rest
         self._weight = 0  # of those that have passed in this turn
         self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
 
@@ -28,7 +29,7 @@ class Turnstile:
             await turn
 
     def _next_turn(self, rested: int = 0) -> None:
-        if self._weight >= WHOLE_TURN and rested < _TURNS_OF_REST:
+        if self._weight >= WHOLE_TURN and rested < self._turns_of_rest:
             asyncio.get_running_loop().call_soon(self._next_turn, rested + 1)
             return
         self._weight = 0

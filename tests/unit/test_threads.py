@@ -32,7 +32,7 @@ class Endless:
                 await asyncio.sleep(0.005)
 
 
-@pytest.mark.parametrize(("heavy", "busy", "other"), [(100, 8, "other"), (7, 7, "greedy")])
+@pytest.mark.parametrize(("heavy", "busy", "other"), [(100, 5, "other"), (4, 4, "greedy")])
 async def test_quick_work_passes_heavy_work_which_ends_with_its_callers(heavy, busy, other):
     workshop, endless = Workshop(), Endless()
     tasks = [asyncio.create_task(workshop.lane("greedy").run(endless)) for _ in range(heavy)]
@@ -40,6 +40,7 @@ async def test_quick_work_passes_heavy_work_which_ends_with_its_callers(heavy, b
         await endless.until_running(busy)
         async with asyncio.timeout(DEADLINE):
             assert await workshop.lane(other).run(sum, [1, 2]) == 3
+            assert await workshop.lane("greedy").run(sum, [2, 3], judges=True) == 5
             assert await workshop.lane(None).run(sum, [3, 4]) == 7
         assert len(endless.running) == busy
     finally:
@@ -48,7 +49,7 @@ async def test_quick_work_passes_heavy_work_which_ends_with_its_callers(heavy, b
     await endless.until_running(0)
     again = [asyncio.create_task(workshop.lane("greedy").run(endless)) for _ in range(20)]
     try:
-        await endless.until_running(8)  # so no turn was lost
+        await endless.until_running(5)  # so no turn was lost
     finally:
         for task in again:
             task.cancel()

@@ -39,7 +39,7 @@ class Body(BaseModel):
 B = TypeVar("B", bound=BaseModel)
 
 
-def parse_json(data: bytes, settings: Settings) -> Json:
+def parse_json(data: bytes, settings: Settings, marks: "Marks | None" = None) -> Json:
     """Whatever the content type says: curl sends a form's by default."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes files
         try:
@@ -47,7 +47,7 @@ def parse_json(data: bytes, settings: Settings) -> Json:
         except UnicodeError:
             raise invalid(None, "The request body is broken UTF-16. Send it as UTF-8.") from None
     data = data.removeprefix(codecs.BOM_UTF8)
-    if len(data) > (most := settings.max_json_items) and _too_many_items(data, most):
+    if len(data) > (most := settings.max_json_items) and _too_many_items(data, marks, most):
         raise invalid(
             None,
             f"The request body may hold at most {most} strings, lists and objects, "
@@ -60,20 +60,14 @@ def parse_json(data: bytes, settings: Settings) -> Json:
     if not isinstance(payload, dict):
         raise invalid(None, "The request body must be a JSON object.")
     limit = settings.max_json_depth
-    if _brackets(data) > limit:
+    if (marks.brackets if marks else data.count(b"{") + data.count(b"[")) > limit:
         for name, value in payload.items():
             if deeper_than(value, limit - 1):
                 raise invalid(name[:100], f"{name[:100]}: JSON may nest at most {limit} deep.")
     return payload
 
 
-def _brackets(data: bytes) -> int:
-    if len(data) > _SLICE_BYTES:
-        return _Marks(data).brackets
-    return data.count(b"{") + data.count(b"[")
-
-
-class _Marks:
+class Marks:
     """How many of JSON's marks a text has. Those inside strings count too."""
 
     __slots__ = ("brackets", "commas", "quotes")
@@ -89,30 +83,30 @@ class _Marks:
             self.brackets += len(marks) - quotes - commas
 
 
-def parsed_size(data: bytes, settings: Settings) -> int:
-    """About how many bytes it will take once it has been read."""
+def survey(data: bytes, settings: Settings) -> tuple[int, Marks | None]:
+    """About how many bytes it will take once it has been read, and the marks for `parse_json`."""
     if len(data) <= _SMALL_BYTES:  # counting would cost more than it could find
-        return 4 * len(data)
-    marks = _Marks(data)
+        return 4 * len(data), None
+    marks = Marks(data)
     items = min(settings.max_json_items, marks.quotes // 2 + marks.brackets)
     values = min(settings.max_json_items * _VALUES_PER_ITEM, marks.commas)
     # One character outside Latin-1 makes every character of its string take 2 or 4 bytes.
     width = 1 if data.isascii() and b"\\u" not in data else 3
-    return width * len(data) + _ITEM_BYTES * items + _VALUE_BYTES * values
+    return width * len(data) + _ITEM_BYTES * items + _VALUE_BYTES * values, marks
 
 
-def _too_many_items(data: bytes, limit: int) -> bool:
+def _too_many_items(data: bytes, marks: Marks | None, limit: int) -> bool:
     """Counted before parsing: millions of them would stall every other request for seconds."""
 
-    def over(strings: int, marks: _Marks) -> bool:
+    def over(strings: int, marks: Marks) -> bool:
         return strings + marks.brackets > limit or marks.commas > _VALUES_PER_ITEM * limit
 
-    marks = _Marks(data)
+    marks = marks or Marks(data)
     if not over(marks.quotes // 2, marks):
         return False
     data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    strings = _Marks(data).quotes // 2
-    return strings > limit or over(strings, _Marks(b"".join(data.split(b'"')[::2])))
+    strings = Marks(data).quotes // 2
+    return strings > limit or over(strings, Marks(b"".join(data.split(b'"')[::2])))
 
 
 def _why_not_json(data: bytes, error: orjson.JSONDecodeError, settings: Settings) -> str:

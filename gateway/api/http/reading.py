@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from gateway.api.http.body import parse_json, parsed_size
+from gateway.api.http.body import parse_json, survey
 from gateway.api.http.exchange import LARGE_BODY_BYTES, Exchange
 from gateway.config.settings import Settings
 from gateway.core.checkpoint import checkpoint
 from gateway.core.request import Json
-from gateway.resources.threads import in_thread, take_turn
+from gateway.resources.threads import judge_in_thread, take_turn_to_judge
 
 T = TypeVar("T")
 
 _LIGHT_BYTES = 4 * 1024  # the turn that the router took covers this much
-_SIZED_INLINE_BYTES = 256 * 1024
+_SURVEYED_INLINE_BYTES = 256 * 1024
 
 
 async def read_json(exchange: Exchange, settings: Settings, read: Callable[[Json], T]) -> T:
@@ -21,23 +21,22 @@ async def read_json(exchange: Exchange, settings: Settings, read: Callable[[Json
     body = await exchange.body()
     if len(body) <= LARGE_BODY_BYTES:
         if len(body) > _LIGHT_BYTES:
-            await take_turn(len(body))
-        exchange.holding.add(parsed_size(body, settings))
-        return read(parse_json(body, settings))
+            await take_turn_to_judge(len(body))
+        size, marks = survey(body, settings)
+        exchange.holding.add(size)
+        return read(parse_json(body, settings, marks))
 
     def parse() -> T:
-        payload = parse_json(body, settings)
+        payload = parse_json(body, settings, marks)
         checkpoint()
         return read(payload)
 
     exchange.watch(heartbeats=False)
-    exchange.holding.add(await _parsed_size(body, settings))
-    result = await in_thread(parse)
+    if len(body) <= _SURVEYED_INLINE_BYTES:
+        size, marks = survey(body, settings)
+    else:
+        size, marks = await judge_in_thread(survey, body, settings)
+    exchange.holding.add(size)
+    result = await judge_in_thread(parse)
     exchange.holding.remove(len(body))
     return result
-
-
-async def _parsed_size(body: bytes, settings: Settings) -> int:
-    if len(body) <= _SIZED_INLINE_BYTES:
-        return parsed_size(body, settings)
-    return await in_thread(parsed_size, body, settings)

@@ -14,7 +14,7 @@ from gateway.api.service import Service
 from gateway.config.settings import Key
 from gateway.core.errors import GatewayError
 from gateway.core.garbage import drop_frames
-from gateway.resources.threads import current_lane, take_turn
+from gateway.resources.threads import current_lane, take_turn_to_judge
 
 log = logging.getLogger("gateway")
 
@@ -43,7 +43,7 @@ class Router:
         try:
             route, key = self._accept(route, path, exchange)
             if not route.probe:
-                await take_turn(0)
+                await take_turn_to_judge(0)
             if key and route.method == "POST":
                 await self._within_limits(route, exchange, key)
             else:

@@ -37,6 +37,7 @@ class Capabilities:
     prompt_top_logprobs: bool = False
     regex: bool = False
     json_schema: bool = False
+    stalls_to_compile: bool = False  # it serves nobody while it compiles a new grammar
     adapters: bool = False
     images: bool = False  # `Dialect.sees_images` has the last word
     needs_placeholders: bool = False  # images go where the model's own template puts them
@@ -133,7 +134,7 @@ class Dialect(ABC):
         """The fields that make the engine follow a format. May be slow."""
 
     def stall_seconds(self, format: Format) -> float:
-        """How long the engine serves nobody while it compiles a new format. May be slow."""
+        """About how long an engine that `stalls_to_compile` takes for a format. May be slow."""
         return 0
 
     def constraint_after(self, format: Format, written: str) -> Json | None:
