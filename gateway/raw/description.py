@@ -1,7 +1,7 @@
 """Shows a format to the model. A grammar binds the answer's shape, but cannot say what it means."""
 
 from gateway.core.request import Format
-from gateway.raw.fitting.rewrites import json_text
+from gateway.raw.model.sandbox import json_text
 
 _ENGINES_OWN = ("guided_", "structured_outputs")  # vLLM does not show these either
 

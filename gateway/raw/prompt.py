@@ -7,7 +7,8 @@ import orjson
 
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
-from gateway.core.request import Chat, Prompt, RawPrompt, Tools
+from gateway.core.memo import NO_MEMO, Memo
+from gateway.core.request import Chat, Json, Prompt, RawPrompt, Tools
 from gateway.raw.fitting.mentions import unveil, veil_mentions
 from gateway.raw.fitting.turns import with_instruction
 from gateway.raw.history import template_messages
@@ -32,7 +33,9 @@ _MOST_PARTS = 32_768  # texts, thoughts, calls and results in one chat
 _MOST_REMOTE_PARTS = 512
 
 
-def render(profile: Profile, chat: Chat, tools: Tools | None, instruction: str = "") -> str:
+def render(
+    profile: Profile, chat: Chat, tools: Tools | None, instruction: str = "", memo: Memo = NO_MEMO
+) -> str:
     """`instruction` is added to the system's."""
     if profile.template is None or profile.tooling is None:
         raise invalid(
@@ -42,14 +45,10 @@ def render(profile: Profile, chat: Chat, tools: Tools | None, instruction: str =
         )
     if chat.variables or chat.is_long:
         _refuse_if_costly(chat)
-    protect = profile.guard.protect
-    messages = []
-    for message in template_messages(chat.messages):
-        safe = protect(message)
-        if message["role"] == "assistant":
-            answer = profile.assistant_guard.protect(message["content"])
-            safe["content"] = veil_mentions(answer, profile.tooling.family.thoughts)
-        messages.append(safe)
+    protect, messages = profile.guard.protect, template_messages(chat.messages)
+    if not profile.guard.is_clean(messages):
+        messages = [_protected(profile, message) for message in messages]
+    veil_mentions(messages, profile.tooling.family.thoughts)
     if instruction:
         messages = with_instruction(messages, protect(instruction))
     given = TemplateInput(
@@ -58,7 +57,14 @@ def render(profile: Profile, chat: Chat, tools: Tools | None, instruction: str =
         chat.add_generation_prompt,
         chat.continue_final_message,
     )
-    return unveil(profile.tooling.render(given, protect(tools.offered) if tools else ()))
+    return unveil(profile.tooling.render(given, protect(tools.offered) if tools else (), memo))
+
+
+def _protected(profile: Profile, message: Json) -> Json:
+    safe: Json = profile.guard.protect(message)
+    if safe is not message and message["role"] == "assistant":
+        safe["content"] = profile.assistant_guard.protect(message["content"])
+    return safe
 
 
 def _refuse_if_costly(chat: Chat) -> None:

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from itertools import islice
 
 from msgspec.structs import replace
 
+from gateway.core import large_json
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError
 from gateway.core.garbage import detached
+from gateway.core.memo import NO_MEMO, Memo, Topic
 from gateway.core.request import Json
+from gateway.raw.fitting.outline import outline
 from gateway.raw.fitting.rewrites import as_transcript, as_transcript_and_answer, tools_in_words
 from gateway.raw.fitting.shapes import SHAPES, Shape, history
 from gateway.raw.fitting.tracer import Tracer, abridged
-from gateway.raw.fitting.turns import SYSTEM_ROLES, Rewrite, Turns, paired, say
+from gateway.raw.fitting.turns import SYSTEM_ROLES, Rewrite, Turns, is_blank, paired, say
 from gateway.raw.model.sandbox import TooCostly, refuse_if_quadratic
 from gateway.raw.model.template import ChatTemplate, TemplateInput, cut_at_open_end, with_open_end
 
@@ -36,17 +40,18 @@ class Fitter:
         self._spell = spell
         self._as_it_is = self._plan(())
         self._in_words = spell and Fitter(template, with_tools, None)
+        self._first_plans = Topic[Plan]()
 
-    def render(self, chat: TemplateInput, tools: Sequence[Json] = ()) -> str:
+    def render(self, chat: TemplateInput, tools: Sequence[Json] = (), memo: Memo = NO_MEMO) -> str:
         if chat.continue_final_message:  # whatever a rewrite adds after that message is cut off
             opened = replace(
                 chat, messages=with_open_end(chat.messages), continue_final_message=False
             )
-            return cut_at_open_end(self.render(opened, tools))
+            return cut_at_open_end(self.render(opened, tools, memo))
         if len(chat.messages) > _MANY_TURNS:
             refuse_if_quadratic(partial(self._try_beginning, chat.messages), len(chat.messages))
         refusal = None
-        for turns in self._fitted(chat):
+        for turns in self._fitted(chat, memo):
             try:
                 return self._template.render(replace(chat, messages=turns), tools)
             except TooCostly:
@@ -59,12 +64,23 @@ class Fitter:
         finally:
             del refusal  # its traceback holds this frame
 
-    def _fitted(self, chat: TemplateInput) -> Iterator[Turns]:
+    def _fitted(self, chat: TemplateInput, memo: Memo) -> Iterator[Turns]:
         """The history in each form that the template takes whole, the least changed first."""
-        if found := self._is_plain(chat):
+        if is_plain := self._is_plain(chat):
             yield chat.messages
         turns = paired(chat.messages)
-        tracer = Tracer(abridged(turns))
+        trial = replace(chat, messages=outline(abridged(turns), self._template.words))
+        key = large_json.dumps([trial, is_plain])
+        if first := memo.get(self._first_plans, key):
+            yield _apply(first, turns)
+        for plan in islice(self._passing(trial, is_plain), 1 if first else 0, None):
+            if not first:
+                memo.put(self._first_plans, key, first := plan)
+            yield _apply(plan, turns)
+
+    def _passing(self, chat: TemplateInput, found: bool) -> Iterator[Plan]:
+        """The plans that show the history whole. `found` says that it is whole without one."""
+        tracer = Tracer(chat.messages)
         traced: list[Turns] = []
         for plan in self._plans():
             if found and as_transcript_and_answer in plan:
@@ -74,9 +90,9 @@ class Fitter:
             traced.append(candidate)
             if self._shows(tracer, replace(chat, messages=candidate)):
                 found = True
-                yield _apply(plan, turns)
+                yield plan
         if not found:
-            yield _apply(self._as_it_is, turns)
+            yield self._as_it_is
 
     def _plans(self) -> Iterator[Plan]:
         yield self._as_it_is
@@ -96,10 +112,11 @@ class Fitter:
         start = turns[0]["role"] == "system"
         if chat.variables or turns[-1]["role"] != "user" or not self._takes_plain[start]:
             return False
-        for place, turn in enumerate(turns, -start):
-            in_turn = place < 0 or turn["role"] == ("assistant" if place % 2 else "user")
-            if not (in_turn and len(turn) == 2 and turn["content"].strip()):
+        role = "system" if start else "user"
+        for turn in turns:
+            if turn["role"] != role or len(turn) != 2 or is_blank(turn["content"]):
                 return False
+            role = "assistant" if role == "user" else "user"
         return True
 
     @cached_property

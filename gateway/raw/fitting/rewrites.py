@@ -3,7 +3,6 @@
 Each takes time in proportion to the history, and looks at no text except to see if it is empty.
 """
 
-import json
 from itertools import groupby
 
 from gateway.core.request import Json
@@ -12,18 +11,16 @@ from gateway.raw.fitting.turns import (
     THOUGHT_FIELDS,
     Turns,
     exchanges,
+    is_blank,
     leading_systems,
     no_result,
     say,
     with_ids,
 )
+from gateway.raw.model.sandbox import json_text
 
 _GO_ON = say("user", "Continue.")
 _AGREED = say("assistant", "OK.")
-
-
-def json_text(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def call_in_words(function: Json) -> str:
@@ -51,20 +48,32 @@ def _is_answer(turn: Json) -> bool:
 
 def tools_in_words(turns: Turns) -> Turns:
     """Calls become assistant text and results one user turn, so that roles still alternate."""
-    groups: list[tuple[Json, list[str]]] = []
+    fitted: Turns = []
+    runs: dict[int, list[str]] = {}  # the texts that join in the turn at each place
     after_result = False
     for turn in turns:
         is_result = turn["role"] == "tool"
         if is_result:
             turn = _result_in_words(turn)
-        if after_result and turn["role"] == "user" and "tool_calls" not in turn:
-            groups[-1][1].append(turn["content"])
+        if "tool_calls" in turn:
+            fitted.append(_calls_in_words(turn))
+        elif after_result and turn["role"] == "user":
+            runs.setdefault(len(fitted) - 1, [fitted[-1]["content"]]).append(turn["content"])
         else:
-            turn = dict(turn)
-            calls = [call_in_words(call["function"]) for call in turn.pop("tool_calls", ())]
-            groups.append((turn, [*filter(None, [turn["content"]]), *calls]))
+            fitted.append(turn)
         after_result = is_result
-    return [turn | {"content": "\n".join(texts)} for turn, texts in groups]
+    for place, texts in runs.items():
+        fitted[place] = fitted[place] | {"content": "\n".join(texts)}
+    return fitted
+
+
+def _calls_in_words(turn: Json) -> Json:
+    turn = turn.copy()
+    texts = [turn["content"]] if turn["content"] else []
+    for call in turn.pop("tool_calls"):
+        texts.append(call_in_words(call["function"]))
+    turn["content"] = "\n".join(texts)
+    return turn
 
 
 def as_transcript(turns: Turns) -> Turns:
@@ -186,7 +195,7 @@ def named_results(turns: Turns) -> Turns:
 
 
 def _is_empty(turn: Json) -> bool:
-    return not (turn["content"].strip() or "tool_calls" in turn)
+    return is_blank(turn["content"]) and "tool_calls" not in turn
 
 
 def drop_empty_turns(turns: Turns) -> Turns:

@@ -6,11 +6,13 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
+from gateway.core import large_json
 from gateway.core.checkpoint import checkpoint
+from gateway.core.memo import NO_MEMO, Memo, Topic
 from gateway.core.references import follow
 from gateway.core.request import Json
-from gateway.raw.fitting.rewrites import json_text
 from gateway.raw.fitting.turns import say
+from gateway.raw.model.sandbox import json_text
 from gateway.raw.model.template import ChatTemplate, TemplateInput
 
 _TYPES = ("string", "number", "integer", "boolean", "array", "object")
@@ -46,11 +48,18 @@ _AWKWARD_TOOLS: list[Json] = [
 class SchemaFitter:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+        self._fitted = Topic[bytes]()
 
-    def fit(self, tools: Sequence[Json]) -> Sequence[Json]:
+    def fit(self, tools: Sequence[Json], memo: Memo = NO_MEMO) -> Sequence[Json]:
         """The same tools, unless the template would fail on one or leave part of it out."""
         if self._is_faithful:
             return tools
+        given = large_json.dumps(tools)
+        written = memo.recall(self._fitted, given, lambda: large_json.dumps(self._fit(tools)))
+        fitted: Sequence[Json] = tools if written == given else large_json.loads(written)
+        return fitted
+
+    def _fit(self, tools: Sequence[Json]) -> Sequence[Json]:
         for adapt in (_unchanged, _completed, flattened):
             adapted = [*map(adapt, tools)]
             if (lost := self._lost(adapted)) is not None:

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import pairwise
 
 from gateway.core.request import Json
-from gateway.raw.fitting.turns import THOUGHT_FIELDS, Turns, exchanges, leading_systems
+from gateway.raw.fitting.turns import THOUGHT_FIELDS, Turns, exchanges, is_blank, leading_systems
 
 _NUMBER = re.compile(r"zq(\d{1,9})qz")
 _KEPT_ROUNDS = 4  # at each end of an abridged history
@@ -51,7 +51,7 @@ class Tracer:
 
     def _traced(self, turn: Json) -> Json:
         text = turn["content"]
-        traced = turn | {"content": self._next() if text.strip() else text[:1]}
+        traced = turn | {"content": text[:1] if is_blank(text) else self._next()}
         for name in THOUGHT_FIELDS:  # the template decides which thoughts stay
             if traced.get(name):
                 traced[name] = "thought"
@@ -73,21 +73,26 @@ def abridged(turns: Turns) -> Turns:
     A round runs from the assistant's turn to its next. One stays if it is near either end, or if no
     round like it has yet followed one like the round before it.
     """
-    rounds: list[Turns] = [[]]
-    for turn in turns:
-        if turn["role"] == "assistant" and rounds[-1] and rounds[-1][-1]["role"] != "assistant":
-            rounds.append([])
-        rounds[-1].append(turn)
-    shapes = [tuple(map(_shape, one)) for one in rounds]
-    kept, seen = [*rounds[0]], set()
-    for place, pair in enumerate(pairwise(shapes), 1):
-        if pair not in seen or not _KEPT_ROUNDS <= place < len(rounds) - _KEPT_ROUNDS:
-            kept += rounds[place]
-        seen.add(pair)
+    starts, shapes = _rounds(turns)
+    kept, seen, last = turns[: starts[1]], set(), len(shapes) - _KEPT_ROUNDS
+    for place, pair in enumerate(pairwise(map(tuple, shapes)), 1):
+        if pair not in seen or not _KEPT_ROUNDS <= place < last:
+            kept += turns[starts[place] : starts[place + 1]]
+            seen.add(pair)
     return kept
 
 
-def _shape(turn: Json) -> tuple[object, ...]:
-    calls = turn.get("tool_calls", ())
-    kinds = [(len(call["id"]), type(call["function"]["arguments"])) for call in calls]
-    return turn["role"], bool(turn["content"].strip()), *turn, *kinds
+def _rounds(turns: Turns) -> tuple[list[int], list[list[object]]]:
+    """Where each round starts, with the end of the last, and the shape of each."""
+    shape: list[object] = []
+    starts, shapes, before = [0], [shape], "assistant"
+    for place, turn in enumerate(turns):
+        role = turn["role"]
+        if role == "assistant" != before:
+            starts.append(place)
+            shapes.append(shape := [])
+        shape += role, is_blank(turn["content"]), *turn
+        for call in turn.get("tool_calls", ()):
+            shape += len(call["id"]), type(call["function"]["arguments"])
+        before = role
+    return [*starts, len(turns)], shapes

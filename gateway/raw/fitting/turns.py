@@ -17,6 +17,10 @@ def say(role: str, content: str) -> Json:
     return {"role": role, "content": content}
 
 
+def is_blank(text: str) -> bool:
+    return not text or text.isspace()  # `strip` would copy it
+
+
 def no_result(call: Json) -> Json:
     return {"role": "tool", "content": "(no result)", "tool_call_id": call["id"]}
 
@@ -82,8 +86,27 @@ class _Exchange:
         return with_ids(self.turn, results, ids) + orphans
 
 
+def _is_paired(turns: Turns) -> bool:
+    """As most histories are: each call has an id of its own, and its result comes next."""
+    awaited: list[str] = []  # the last comes first
+    for turn in turns:
+        if turn["role"] == "tool":
+            if "tool_calls" in turn or not awaited or turn.get("tool_call_id") != awaited.pop():
+                return False
+        elif awaited:
+            return False
+        elif "tool_calls" in turn:
+            for call in reversed(turn["tool_calls"]):
+                awaited.append(call["id"])
+            if len(awaited) > 1 and len(set(awaited)) < len(awaited):
+                return False
+    return True
+
+
 def paired(turns: Turns) -> Turns:
     """Each turn with calls is followed by their results, in the order of the calls."""
+    if _is_paired(turns):
+        return turns
     groups: list[_Exchange] = []
     open_calls: dict[str, deque[tuple[_Exchange, int]]] = {}  # an id means its latest turn's
     for turn in turns:

@@ -6,6 +6,7 @@ from itertools import chain, groupby
 from os.path import commonprefix
 from typing import Any
 
+from gateway.core import large_json
 from gateway.core.checkpoint import checkpoint
 
 # For backends that take only text, this goes inside a spelling, and the model sees it there.
@@ -15,7 +16,8 @@ ZERO_WIDTH_SPACE = "\u200b"
 MARK = "\ufdd0"
 
 _NOT_TEXT = "\ud800"  # no request can hold half a surrogate pair
-_SLICE = 32 * 1024  # characters searched at once; no other thread runs meanwhile
+_SLICE = 32 * 1024  # characters that are broken at once; no other thread runs meanwhile
+_SEARCHED_AT_ONCE = 512 * 1024
 
 
 def unmark(text: str) -> str:
@@ -38,6 +40,15 @@ def _any_of(spellings: list[str]) -> str:
     return f"(?:{'|'.join(branches)}){'?' * ('' in spellings)}"
 
 
+def _in_json(spellings: list[str]) -> list[tuple[bytes, re.Pattern[bytes]]]:
+    """A regex for each first byte that these have inside JSON. One with a fixed start is fast."""
+    written = sorted(large_json.dumps(one)[1:-1].decode("latin-1") for one in spellings)
+    return [
+        (initial.encode("latin-1"), re.compile(_any_of([*group]).encode("latin-1")))
+        for initial, group in groupby(written, key=lambda one: one[0])
+    ]
+
+
 class Guard:
     def __init__(self, controls: Collection[str], breaker: str) -> None:
         spellings = sorted({one for one in controls if len(one) > 1})
@@ -45,16 +56,40 @@ class Guard:
         self._initials = {spelling[0] for spelling in spellings}
         self._longest = max(map(len, spellings), default=0)
         self._pattern = re.compile(_any_of(spellings))
+        self._in_json = _in_json([*spellings, MARK] if breaker == MARK else spellings)
 
     def protect(self, value: Any) -> Any:
-        """A copy of a JSON value with every spelling in it broken."""
+        """A JSON value with every spelling in it broken. The value itself is not changed."""
+        if isinstance(value, str):
+            return self._protect_text(value)
+        return value if self.is_clean(value) else self._copy(value)
+
+    def is_clean(self, value: Any) -> bool:
+        """True only if `protect` has nothing to do. It searches all of a value's texts at once."""
+        try:
+            written = large_json.dumps(value)
+        except UnicodeEncodeError:  # a mark of the gateway's own
+            return False
+        if len(written) > _SEARCHED_AT_ONCE:
+            return False
+        for initial, pattern in self._in_json:
+            if (start := written.find(initial)) >= 0 and pattern.search(written, start):
+                return False
+        return True
+
+    def first_control(self, prompt: str, start: int) -> str:
+        """The spelling of the first control token from there on, if one is near."""
+        found = self._pattern.search(prompt, start, start + _SEARCHED_AT_ONCE)
+        return found[0] if found else ""
+
+    def _copy(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._protect_text(value)
         if isinstance(value, dict):
             checkpoint()
-            return {self._protect_text(name): self.protect(one) for name, one in value.items()}
+            return {self._protect_text(name): self._copy(one) for name, one in value.items()}
         if isinstance(value, list):
-            return [self.protect(one) for one in value]
+            return [self._copy(one) for one in value]
         return value
 
     def _protect_text(self, text: str) -> str:

@@ -8,14 +8,16 @@ import json
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from datetime import datetime
+from functools import lru_cache
 from time import thread_time
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -30,6 +32,13 @@ _SAMPLE_TURNS = 128
 _TOO_MUCH_WORK = "the model's chat template needs too much work for it"
 _ABSENT = object()
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+# Those that Jinja's sandbox hands out as they are.
+_HARMLESS_METHODS = {
+    str: {name for name in dir(str) if not name.startswith(("_", "format"))},
+    dict: {"get", "items", "keys", "values"},
+}
+
+json_text = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class TooCostly(GatewayError):
@@ -101,18 +110,34 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Jinja's results, without the exceptions and checks that cost it four times as much."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            value = obj.get(attribute, _ABSENT)
-        elif type(obj) in (Namespace, LoopContext) and attribute[:1] != "_":
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else _no_field(attribute)
+        if (kind is Namespace or kind is LoopContext) and attribute[:1] != "_":
             value = getattr(obj, attribute, _ABSENT)
-        else:
-            return super().getattr(obj, attribute)
-        return self.undefined(obj=obj, name=attribute) if value is _ABSENT else value
+            return self.undefined(obj=obj, name=attribute) if value is _ABSENT else value
+        if attribute in _HARMLESS_METHODS.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
             return obj[argument] if argument in obj else self.undefined(obj=obj, name=argument)
         return super().getitem(obj, argument)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Neither a built-in method nor a macro can be marked unsafe, or want the context."""
+        kind = type(obj)
+        if kind is not BuiltinMethodType and kind is not Macro:
+            return super().call(context, obj, *args, **kwargs)
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        return obj(context.eval_ctx, *args, **kwargs) if kind is Macro else obj(*args, **kwargs)
+
+
+@lru_cache(1024)
+def _no_field(name: str) -> jinja2.Undefined:
+    return jinja2.Undefined(obj={}, name=name)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -127,6 +152,8 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     # Jinja's own filter sorts keys and escapes HTML, which no model was trained on.
+    if not (ensure_ascii or separators or sort_keys) and indent is None:
+        return json_text(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -18,6 +18,7 @@ _OPEN_END = "\ufdd1open\ufdd1"
 _TAKES_THINKING = re.compile(r"(?<![\w.])thinking is (not |un)?defined")
 # Mistral's find the user's last turn by comparing, and write the tools again before any equal one.
 _COMPARES_TURNS = re.compile(r"==\s*\w+\[-1\]")
+_QUOTED_WORD = re.compile(r"""['"]([\w-]+)""")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NO_THINKING = "no_think"  # Hunyuan's word for "none"
 
@@ -53,6 +54,7 @@ def cut_at_open_end(prompt: str) -> str:
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source = source
+        self.words = frozenset(_QUOTED_WORD.findall(source))  # that its strings begin with
         self._variables = {"documents": None, **named_tokens}
         self._knows_developer = "'developer'" in source or '"developer"' in source
         try:

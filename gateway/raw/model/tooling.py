@@ -9,13 +9,15 @@ from itertools import count, product
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway.core import large_json
 from gateway.core.errors import GatewayError
+from gateway.core.memo import NO_MEMO, Memo, Topic
 from gateway.core.request import Json
 from gateway.raw.fitting.fitter import PROBE_TOOL, Fitter
-from gateway.raw.fitting.rewrites import call_in_words, json_text, named_results
+from gateway.raw.fitting.rewrites import call_in_words, named_results
 from gateway.raw.fitting.schemas import SchemaFitter, flattened
 from gateway.raw.fitting.turns import Turns, exchanges, with_instruction
-from gateway.raw.model.sandbox import TooCostly
+from gateway.raw.model.sandbox import TooCostly, json_text
 from gateway.raw.model.template import ChatTemplate, TemplateInput
 from gateway.raw.parsing import FAMILIES, Family, detect_family, write_calls
 
@@ -45,6 +47,8 @@ class _Habits(Struct, frozen=True):
     named_ids: bool  # Kimi's write the id where the model writes the function's name
 
     def fit(self, turns: Turns) -> Turns:
+        if self == _NO_HABITS:
+            return turns
         fitted: Turns = []
         numbers = count()
         for turn, results in exchanges(named_results(turns) if self.named_results else turns):
@@ -70,6 +74,9 @@ class _Habits(Struct, frozen=True):
     def _id(self, id: str) -> str:
         fits = not self.short_ids or len(id) == 9
         return id if fits else hashlib.sha256(str(id).encode()).hexdigest()[:9]
+
+
+_NO_HABITS = _Habits(False, False, False, False, False)
 
 
 class Tooling:
@@ -101,21 +108,24 @@ class Tooling:
         self._without_tools = Fitter(self._default, with_tools=False, spell=None)
         self._unlisted = Fitter(self._template, with_tools=False, spell=spell)
         self._listed = Fitter(self._template, with_tools=True, spell=spell)
+        self._descriptions = Topic[str]()
 
-    def render(self, chat: TemplateInput, tools: Sequence[Json]) -> str:
+    def render(self, chat: TemplateInput, tools: Sequence[Json], memo: Memo = NO_MEMO) -> str:
         if not tools:
             native = not self._needs_tools and any(map(_is_of_tools, chat.messages))
-            return (self._unlisted if native else self._without_tools).render(chat)
+            return (self._unlisted if native else self._without_tools).render(chat, (), memo)
         if not self._lists_tools:
-            described = with_instruction(chat.messages, self._description(tools))
-            return self._unlisted.render(replace(chat, messages=described))
+            describe = partial(self._description, tools)
+            description = memo.recall(self._descriptions, large_json.dumps(tools), describe)
+            described = with_instruction(chat.messages, description)
+            return self._unlisted.render(replace(chat, messages=described), (), memo)
         try:
-            return self._listed.render(chat, self._schemas.fit(tools))
+            return self._listed.render(chat, self._schemas.fit(tools, memo), memo)
         except TooCostly:
             raise
         except GatewayError:
             with suppress(GatewayError):  # it may have failed on one of a schema's values
-                return self._listed.render(chat, [*map(flattened, tools)])
+                return self._listed.render(chat, [*map(flattened, tools)], memo)
             raise
 
     def _try(self, messages: list[Json], tools: Sequence[Json] = (), opens: bool = True) -> str:
