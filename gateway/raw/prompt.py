@@ -1,6 +1,7 @@
 """From messages or a raw prompt to exactly what the backend is sent, and its length."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import orjson
@@ -15,6 +16,7 @@ from gateway.raw.history import template_messages
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, unmark
 from gateway.raw.model.profile import Profile
 from gateway.raw.model.sandbox import MOST_CHARACTERS, TooCostly
+from gateway.raw.model.seams import BLOCK, Block, is_quick
 from gateway.raw.model.template import TemplateInput
 from gateway.raw.model.vocabulary import Vocabulary
 from gateway.resources.threads import in_thread
@@ -22,8 +24,7 @@ from gateway.upstream.dialects.base import Dialect, Fetch
 
 T = TypeVar("T")
 
-# Longer texts are tokenized off the event loop.
-_INLINE_CHARACTERS = 32 * 1024
+_INLINE_IDS = 32 * 1024  # more are decoded off the event loop
 # A text that is probably over the limit is counted in slices, so that it is refused early.
 _SLICE = 128 * 1024
 _CHARACTERS_PER_TOKEN = 8
@@ -84,8 +85,10 @@ def _refuse_if_costly(chat: Chat) -> None:
 class Encoder:
     """Tokenizes here when the model's vocabulary is at hand, and else asks the backend."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, memo: Memo = NO_MEMO) -> None:
+        """With a `memo`, its prompts must be rendered chats."""
         self._profile = profile
+        self._memo = memo
         self._tokenizing = profile.tokenizing
         self._vocabulary = profile.tokenizing.vocabulary
         self._ask_backend = profile.backends.ask
@@ -95,7 +98,8 @@ class Encoder:
             return await self._from_ids(source)
         if not rendered:
             self._refuse_triggers(source)
-        await self._refuse_if_huge(source)
+        if len(source) > _SLICE:
+            await self._refuse_if_huge(source)
         if self._profile.sends_ids:
             ids = await self.with_bos(source, marked=rendered and MARK in source)
             return Prompt(unmark(source) if rendered else source, ids, len(ids))
@@ -134,10 +138,14 @@ class Encoder:
         if not text:
             raise invalid("prompt", "The prompt is empty, and this backend needs some text.")
         if self._vocabulary:
-            count = await _sized(text, self._vocabulary.count)
+            if blocks := await self._blocks(text):
+                count = await self._profile.seams.count(blocks, self._memo)
+            else:
+                count = await _sized(text, self._vocabulary.count)
             return Prompt(text, None, count + self._tokenizing.added)
         if self._tokenizing.remote:
-            return Prompt(text, None, len(await self._remote(text)))
+            ids = await self._ids(text, marked=False)
+            return Prompt(text, None, len(ids) + self._tokenizing.backend_adds_bos)
         return Prompt(text)
 
     async def _from_ids(self, ids: list[int]) -> Prompt:
@@ -160,8 +168,19 @@ class Encoder:
             text = text.removeprefix(self._tokenizing.bos)
         return await self._from_text(text)
 
+    async def _blocks(self, text: str) -> list[Block]:
+        if self._memo is NO_MEMO or len(text) <= BLOCK:
+            return []
+        return await self._profile.seams.cut(text, self._profile.guard, self.encode)
+
     async def _ids(self, text: str, marked: bool) -> list[int]:
-        if not marked:
+        if blocks := await self._blocks(text):
+            encode = partial(self._new_ids, marked=marked)
+            return await self._profile.seams.ids(blocks, self._memo, encode)
+        return await self._new_ids(text, marked)
+
+    async def _new_ids(self, text: str, marked: bool) -> list[int]:
+        if not (marked and MARK in text):
             return await self.encode(text)
         if self._vocabulary:
             return await in_thread(self._marked_ids, self._vocabulary, text)
@@ -230,7 +249,7 @@ class Encoder:
 
     async def _refuse_if_huge(self, text: str) -> None:
         limit = self._profile.max_input
-        if not limit or len(text) <= max(_SLICE, limit * _CHARACTERS_PER_TOKEN):
+        if not limit or len(text) <= limit * _CHARACTERS_PER_TOKEN:
             return
         if self._tokenizing.possible:
             count = 0
@@ -256,6 +275,6 @@ Sized = TypeVar("Sized", str, list[int])
 
 
 async def _sized(value: Sized, work: Callable[[Sized], T]) -> T:
-    if len(value) > _INLINE_CHARACTERS:
-        return await in_thread(work, value)
-    return work(value)
+    if is_quick([value]) if isinstance(value, str) else len(value) <= _INLINE_IDS:
+        return work(value)
+    return await in_thread(work, value)

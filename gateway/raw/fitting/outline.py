@@ -27,7 +27,7 @@ def outline(turns: Turns, known_words: frozenset[str]) -> Turns:
             if turn.get("name") in names:
                 turn["name"] = names[turn["name"]]
         for field in _THOUGHTS:
-            if field in turn and turn[field]:
+            if turn.get(field):
                 turn[field] = "thought"
     return outlined
 

@@ -77,10 +77,8 @@ class Guard:
                 return False
         return True
 
-    def first_control(self, prompt: str, start: int) -> str:
-        """The spelling of the first control token from there on, if one is near."""
-        found = self._pattern.search(prompt, start, start + _SEARCHED_AT_ONCE)
-        return found[0] if found else ""
+    def next_control(self, prompt: str, start: int) -> re.Match[str] | None:
+        return self._pattern.search(prompt, start) if self._initials else None
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, str):

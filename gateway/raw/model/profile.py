@@ -16,6 +16,7 @@ from gateway.raw.infill import Infill, checked, find_infill
 from gateway.raw.model.files import ModelFiles, read_text
 from gateway.raw.model.guard import MARK, ZERO_WIDTH_SPACE, Guard
 from gateway.raw.model.recognition import Thinking, find_thinking, syntax_warning
+from gateway.raw.model.seams import Seams
 from gateway.raw.model.template import ChatTemplate, TemplateInput
 from gateway.raw.model.tooling import Tooling
 from gateway.raw.model.vocabulary import Vocabulary
@@ -73,6 +74,7 @@ class Profile:
     named_tokens: dict[str, str]
     tokenizing: Tokenizing
     word_marks: WordMarks
+    seams: Seams
     sends_ids: bool  # text prompts are tokenized first, and sent to the backend as ids
     markers: Markers  # for raw prompts
     chat_markers: Markers
@@ -167,6 +169,7 @@ async def build_profile(
         named_tokens=named,
         tokenizing=tokenizing,
         word_marks=WordMarks(),
+        seams=Seams(tokenizing.vocabulary),
         sends_ids=sends_ids,
         markers=markers,
         chat_markers=chat_markers,

@@ -33,7 +33,7 @@ _TOO_MUCH_WORK = "the model's chat template needs too much work for it"
 _ABSENT = object()
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 # Those that Jinja's sandbox hands out as they are.
-_HARMLESS_METHODS = {
+_HARMLESS_METHODS: dict[type, set[str]] = {
     str: {name for name in dir(str) if not name.startswith(("_", "format"))},
     dict: {"get", "items", "keys", "values"},
 }

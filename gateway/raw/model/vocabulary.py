@@ -41,6 +41,15 @@ def _huge_word_bytes(text: str) -> int:
     return longest
 
 
+def _may_cover(token: str, spelling: str) -> bool:
+    """Whether a match of the token could take in the first character of the spelling."""
+    if spelling in token:
+        return True
+    return spelling[0] in token[1:] and any(
+        spelling.startswith(token[start:]) for start in range(1, len(token))
+    )
+
+
 class Vocabulary:
     def __init__(self, path: Path) -> None:
         try:
@@ -109,6 +118,20 @@ class Vocabulary:
         """Whether SentencePiece adds its leading "▁" at the start, but not after special tokens."""
         special = next(iter(self.specials.values()), "")
         return self.encode(special + "a")[1:] != self.encode("a")
+
+    def seam_id(self, spelling: str) -> int | None:
+        """The token's id, if the texts before it and from it on are tokenized independently."""
+        if spelling[0].isalnum() or spelling[0].isspace() or spelling[0] == "_":
+            return None  # a neighbour may take spaces, or need the end of a word
+        found = None
+        for id, token in self._added.items():
+            if token.content == spelling and not (
+                token.lstrip or token.single_word or token.normalized
+            ):
+                found = id
+            elif _may_cover(token.content, spelling):
+                return None
+        return found
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
