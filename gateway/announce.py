@@ -6,6 +6,8 @@ import shlex
 
 from gateway.config.settings import Settings
 from gateway.core.request import Json
+from gateway.hosted.generation import HostedModel
+from gateway.hosted.generator import HostedGenerator
 from gateway.pipeline.job import ServedModel
 from gateway.raw.generator import RawGenerator
 from gateway.raw.model.profile import Profile
@@ -40,10 +42,12 @@ def announce(model: ServedModel, settings: Settings, url: str, store_address: st
         lines, route = _described(profile), _CHAT if profile.template else _COMPLETIONS
         warning = profile.warning
     elif isinstance(generator, RawGenerator) and (vectors := generator.vectors):
-        lines = _vectors_described(vectors)
+        lines = vectors_described(vectors)
         route = _EMBEDDINGS if "embed" in generator.tasks else _RERANK
         warning = None if generator.tasks else "it does not generate, embed or rerank"
         cache = cache if options.cache == "off" else f"{store_address}, for {options.cache_ttl:g} s"
+    elif isinstance(generator, HostedGenerator) and (hosted := generator.found):
+        lines = hosted_described(hosted)
     lines += [f"Cache:    {cache}", f"Try it:   {_curl(model.name, settings, url, route)}"]
     if settings.serves_playground and route in (_CHAT, _COMPLETIONS):
         lines.append(f"Or chat:  {url}/playground")
@@ -68,7 +72,7 @@ def _described(profile: Profile) -> list[str]:
     return lines
 
 
-def _vectors_described(vectors: BackendVectors) -> list[str]:
+def vectors_described(vectors: BackendVectors) -> list[str]:
     (engine, *_), tasks = vectors.backends.identity, vectors.abilities.tasks
     embeddings = f"{_EMBEDDINGS} ({vectors.width or 'unknown'} dimensions)"
     routes = [embeddings] * ("embed" in tasks) + [_RERANK] * ("rerank" in tasks)
@@ -76,6 +80,13 @@ def _vectors_described(vectors: BackendVectors) -> list[str]:
         f"Model:    {vectors.backends.model_name} (context {vectors.context or 'unknown'})",
         f"Dialect:  {engine} {vectors.dialect.facts.version}",
         f"Serves:   {', '.join(routes) or 'nothing'}",
+    ]
+
+
+def hosted_described(model: HostedModel) -> list[str]:
+    return [
+        f"Model:    {model.backends.model_name} (context {model.context or 'unknown'})",
+        f"Dialect:  openai, so the backend renders the prompt of {model.model_id}",
     ]
 
 

@@ -22,13 +22,15 @@ from gateway.cache.stores import MemoryStore, RedisStore
 from gateway.catalog import Catalog
 from gateway.catalog.handover import is_answering, share_replicas, stranded
 from gateway.config.changes import with_keys_of
-from gateway.config.settings import Settings
+from gateway.config.settings import ModelOptions, Settings
 from gateway.core.errors import SetupError
 from gateway.core.generator import Generator
+from gateway.hosted.generator import HostedGenerator
 from gateway.pipeline.job import ServedModel
 from gateway.raw.generator import RawGenerator
 from gateway.resources.cancelling import cancel_for_good
 from gateway.telemetry.metrics import Metrics
+from gateway.upstream.dialects.openai import OpenAi
 
 _EXPOSED_HEADERS = [
     *("x-request-id", "x-cache", "x-gateway-ignored", "x-gateway-adjusted"),
@@ -70,8 +72,7 @@ class Gateway:
         pipeline = assembly.request_stages(store, metrics)
         self.state = State(pipeline, Limiter(self._redis), metrics, tracer, store)
         self.state.redis = self._redis
-        send = assembly.call_stages(tracer)
-        self._make_generator = partial(RawGenerator, send=send, metrics=metrics)
+        self._send = assembly.call_stages(tracer)
         self._tasks: asyncio.TaskGroup | None = None
         self._watchers: dict[Generator, asyncio.Task[None]] = {}
         self._swapping = asyncio.Lock()
@@ -83,6 +84,10 @@ class Gateway:
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         return self._asgi(scope, receive, send)
+
+    def _make_generator(self, options: ModelOptions, previous: Generator | None) -> Generator:
+        kind = HostedGenerator if options.dialect == OpenAi.name else RawGenerator
+        return kind(options, previous, self._send, self.state.metrics)
 
     def _serve(self, settings: Settings, catalog: Catalog) -> None:
         """From the next request on."""

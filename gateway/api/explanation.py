@@ -111,8 +111,8 @@ def _mark_stop(fragments: list[Fragment], stop: str) -> None:
 
 
 def _request_notes(trace: Trace, report: Report) -> Iterator[str]:
-    if report.ignored:
-        yield f"Ignored {', '.join(report.ignored)}: no effect on this backend or route."
+    if ignored := report.ignored + report.calls.ignored:
+        yield f"Ignored {', '.join(ignored)}: no effect on this backend or route."
     yield from dict.fromkeys(trace.notes)  # a fallback repeats them
     for number, call in enumerate(trace.calls, 1):
         if call.error:

@@ -19,6 +19,7 @@ from gateway.resources.memory import Memory
 from gateway.resources.threads import Workshop
 from gateway.telemetry.logs import RequestLog
 from gateway.telemetry.metrics import Metrics
+from gateway.upstream.pooled import PooledGenerator
 
 if TYPE_CHECKING:
     from gateway.cache.redis import RedisLink
@@ -85,8 +86,6 @@ def context_of(entry: Entry) -> int | None:
 
 def _context(model: ServedModel) -> int | None:
     generator = model.generator
-    if isinstance(generator, RawGenerator) and generator.profile:
-        return generator.profile.context
-    if isinstance(generator, RawGenerator) and generator.vectors:
-        return generator.vectors.context
+    if isinstance(generator, PooledGenerator) and generator.found:
+        return generator.found.context
     return model.options.context_length

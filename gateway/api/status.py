@@ -11,7 +11,7 @@ from gateway.core.request import Json
 from gateway.core.version import __version__
 from gateway.pipeline.job import ServedModel
 from gateway.upstream.pool import Pool
-from gateway.upstream.pooled import Pooled
+from gateway.upstream.pooled import PooledGenerator
 from gateway.upstream.replica import Replica
 
 _BEST_TO_WORST = ("healthy", "unchecked", "other_model", "failing", "down")
@@ -57,7 +57,7 @@ def own_status(service: Service) -> Json:
 
 def _model(model: ServedModel) -> Json:
     generator = model.generator
-    pool = generator.pool if isinstance(generator, Pooled) else None
+    pool = generator.pool if isinstance(generator, PooledGenerator) else None
     return {
         "name": model.name,
         "aliases": model.options.aliases,

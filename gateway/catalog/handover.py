@@ -3,7 +3,7 @@
 from gateway.catalog import Catalog, Entry, models_of
 from gateway.core.generator import Generator
 from gateway.pipeline.job import ServedModel
-from gateway.raw.generator import RawGenerator
+from gateway.upstream.pooled import PooledGenerator
 
 
 def stranded(old: Catalog, new: Catalog) -> str | None:
@@ -21,7 +21,7 @@ def stranded(old: Catalog, new: Catalog) -> str | None:
 
 def is_answering(generator: Generator) -> bool:
     """Whether one of its backends passes its checks."""
-    if isinstance(generator, RawGenerator):
+    if isinstance(generator, PooledGenerator):
         return any(replica.problem is None for replica in generator.pool.replicas)
     return generator.is_ready
 
@@ -38,7 +38,7 @@ def _is_covered(model: ServedModel, entry: Entry | None, catalog: Catalog) -> bo
 
 
 def _why_not_ready(model: ServedModel) -> str:
-    replicas = model.generator.pool.replicas if isinstance(model.generator, RawGenerator) else []
+    replicas = model.generator.pool.replicas if isinstance(model.generator, PooledGenerator) else []
     for replica in replicas:
         if replica.problem and replica.checked:
             return f"{replica.endpoint.url}: {replica.problem.rstrip('.')}"
@@ -47,5 +47,7 @@ def _why_not_ready(model: ServedModel) -> str:
 
 def share_replicas(one: Generator, other: Generator) -> bool:
     return (
-        isinstance(one, RawGenerator) and isinstance(other, RawGenerator) and one.pool is other.pool
+        isinstance(one, PooledGenerator)
+        and isinstance(other, PooledGenerator)
+        and one.pool is other.pool
     )

@@ -61,7 +61,8 @@ class ModelOptions(Section):
     aliases: Annotated[list[Text], Listed] = []
     """Another name that reaches the model."""
     dialect: DialectName | None = None
-    """The backend's engine, when it should not be detected."""
+    """The backend's engine, when it should not be detected. `openai` is for any server that has
+    only a chat route, and is never detected."""
     backend_token: Secret | None = Field(default=None, repr=False)
     """Bearer token sent to the backends."""
     backend_ca: PemFile | None = None

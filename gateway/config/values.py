@@ -7,14 +7,14 @@ from urllib.parse import urlsplit, urlunsplit
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from gateway.raw.parsing import FAMILIES
-from gateway.upstream.dialects import DETECTED
+from gateway.upstream.dialects import NAMED
 
 T = TypeVar("T")
 
 # People paste the URL that they last called, not the server's root.
 _PASTED_ROUTE = re.compile(
     r"(/api/generate|/generate|/generate_stream|/completion|/info|/health"
-    r"|/v1(/completions|/chat/completions|/models)?)?/*$"
+    r"|/v1(/completions|/chat/completions|/models|/embeddings)?|/chat/completions)?/*$"
 )
 
 
@@ -80,8 +80,8 @@ def _not_pem(path: str) -> str:
 
 def _known_dialect(name: str) -> str:
     name = name.lower().replace(".", "").replace("-", "")
-    if name not in DETECTED:
-        raise ValueError(f"expected one of {', '.join(DETECTED)}")
+    if name not in NAMED:
+        raise ValueError(f"expected one of {', '.join(NAMED)}")
     return name
 
 

@@ -173,3 +173,4 @@ class BackendCall(Struct, frozen=True):
     shows_logprobs: bool = False  # the caller reads them, so a missing one is an error
     markers: tuple[str, ...] = ()  # the parser's, which the engine must not hide
     vocabulary: Spelling | None = None
+    chat: Json | None = None  # the whole body, for a backend that renders the prompt itself

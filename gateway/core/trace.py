@@ -40,5 +40,9 @@ class Trace:
     calls: list[CallRecord] = field(default_factory=list)
     answer: list[Delta] = field(default_factory=list)
 
+    def new_attempt(self, choice: int, end_markers: frozenset[str]) -> AttemptRecord:
+        self.attempts.append(AttemptRecord(len(self.attempts) + 1, choice, end_markers))
+        return self.attempts[-1]
+
     def reject(self, choice: int, breach: str) -> None:
         next(one for one in reversed(self.attempts) if one.choice == choice).breach = breach

@@ -4,14 +4,17 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import aclosing
 
+from gateway.announce import hosted_described, vectors_described
 from gateway.config.settings import Settings
 from gateway.config.sources import flag_name, variable_name
 from gateway.core.errors import BackendFault
 from gateway.diagnosis.probes import Finding, Probes, Reply
-from gateway.diagnosis.session import Session, raw_generator, unusable
+from gateway.diagnosis.session import CHAT, Session, pooled_generator, unusable
 from gateway.diagnosis.terminal import heading, printable
+from gateway.hosted.generation import HostedModel
 from gateway.raw.model.profile import Profile
 from gateway.upstream.dialects.base import notices
+from gateway.upstream.vectors.calling import BackendVectors
 
 SETTINGS = ("backend_token", "dialect", "tokenizer", "backend_model")
 # Long enough to load a model. Nothing is retried, so that each answer is the backend's first.
@@ -24,6 +27,7 @@ _FAILURES = {
     "Evaluation harnesses break": Probes.harness,
     "A tiny temperature gives NaN": Probes.temperature,
 }
+_GREETING = {"role": "user", "content": "Say hi."}
 _SHOWN_CHARACTERS = 200
 _NO_PLACES = (
     "Places:   unlimited, as the engine gives no number; set replica_concurrency so that keys "
@@ -35,10 +39,13 @@ async def examine(settings: Settings, say: Callable[[str], None]) -> bool:
     """False if the backend failed one of the gateway's own calls."""
     async with aclosing(Session(settings)) as session:
         (model,) = session.service.catalog.models
-        generator = raw_generator(model)
+        generator = pooled_generator(model)
         await session.discover(generator)
-        say("\n".join(map(printable, _facts(generator.ready()))))
-        probes, findings = Probes(session, model), []
+        profile = generator.found
+        if not isinstance(profile, Profile):
+            return await _examine_briefly(session, profile, say)
+        say("\n".join(map(printable, _facts(profile))))
+        probes, findings = Probes(session, model, profile), []
         for number, (title, probe) in enumerate(_FAILURES.items(), 1):
             try:
                 findings.append(await probe(probes))
@@ -51,12 +58,28 @@ async def examine(settings: Settings, say: Callable[[str], None]) -> bool:
         works = all(one.gateway.status < 500 for finding in findings for one in finding.trials)
         if not works:
             say("It also failed calls from the gateway. See its log before you serve it.")
-        for notice in await _notices(generator.ready(), probes):
+        for notice in await _notices(profile, probes):
             say(printable(f"Note: {notice}"))
-        if warning := generator.ready().warning:
+        if warning := profile.warning:
             say(printable(f"Warning: {warning}"))
-        say("\n".join(map(printable, _advice(settings, generator.ready()))))
+        if profile.template is None:
+            say("Chat needs a template: add --tokenizer with the model's Hub repository or folder.")
+        say("\n".join(map(printable, _advice(settings))))
         return works
+
+
+async def _examine_briefly(session: Session, found: object, say: Callable[[str], None]) -> bool:
+    """The five failures are those of a raw route for text, which these backends do not have."""
+    if isinstance(found, BackendVectors):
+        lines, works = vectors_described(found), bool(found.abilities.tasks)
+    else:
+        assert isinstance(found, HostedModel)
+        outcome = await session.ask(CHAT, {"messages": [_GREETING], "max_tokens": 32})
+        answer = outcome.error.message if outcome.error else repr(outcome.choices[0].text)
+        lines = [*hosted_described(found), f"Chat:     {outcome.status} {answer}"]
+        works = outcome.error is None
+    say("\n".join(map(printable, [*lines, *_advice(session.service.settings)])))
+    return works
 
 
 async def _notices(profile: Profile, probes: Probes) -> list[str]:
@@ -100,9 +123,7 @@ def _shown(reply: Reply) -> str:
     return f"200 {text!r} ({reply.finish}{', null logprobs' * reply.nan})"
 
 
-def _advice(settings: Settings, profile: Profile) -> Iterator[str]:
-    if profile.template is None:
-        yield "Chat needs a template: add --tokenizer with the model's Hub repository or folder."
+def _advice(settings: Settings) -> Iterator[str]:
     command = ["gateway", "serve", "--backend", settings.backends[0]]
     for name in SETTINGS:
         if name != "backend_token" and (value := getattr(settings, name)):

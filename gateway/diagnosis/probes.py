@@ -14,8 +14,9 @@ from gateway.core.errors import BackendFault
 from gateway.core.messages import Message, Text
 from gateway.core.request import Chat, Format, Json
 from gateway.diagnosis.bare import ENGINES, Ask, found_at
-from gateway.diagnosis.session import CHAT, COMPLETIONS, GENERATE, Session, raw_generator
+from gateway.diagnosis.session import CHAT, COMPLETIONS, GENERATE, Session
 from gateway.pipeline.job import ServedModel
+from gateway.raw.model.profile import Profile
 from gateway.raw.prompt import render
 from gateway.upstream.dialects.base import logprob, status_error
 from gateway.upstream.dialects.framing import parse_json
@@ -58,10 +59,9 @@ class Finding:
 
 
 class Probes:
-    def __init__(self, session: Session, model: ServedModel) -> None:
-        generator = raw_generator(model)
-        self._session, self._model, self._profile = session, model, generator.ready()
-        self._endpoint = generator.pool.serving()[0].endpoint
+    def __init__(self, session: Session, model: ServedModel, profile: Profile) -> None:
+        self._session, self._model, self._profile = session, model, profile
+        self._endpoint = profile.backends.pool.serving()[0].endpoint
 
     async def template(self) -> Finding:
         ask = Ask(_QUESTION, _LIMIT, templated=False)

@@ -30,8 +30,8 @@ from gateway.core.request import Json
 from gateway.core.trace import Trace
 from gateway.diagnosis.terminal import printable
 from gateway.pipeline.job import ServedModel
-from gateway.raw.generator import RawGenerator
-from gateway.upstream.replica import MALFORMED, malformed
+from gateway.upstream.pooled import PooledGenerator
+from gateway.upstream.reading import MALFORMED, malformed
 
 log = logging.getLogger("gateway")
 
@@ -62,7 +62,7 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         gateway = Gateway(settings.model_copy(update={"redis": None, "tracing": False}))
         self.service = gateway.service
-        self._watchers: dict[RawGenerator, asyncio.Task[None]] = {}
+        self._watchers: dict[PooledGenerator, asyncio.Task[None]] = {}
 
     async def ask(self, route: str, payload: Json, key: Key | None = None) -> Outcome:
         service, wire_format = self.service, WIRES[route]
@@ -94,7 +94,7 @@ class Session:
         problems = []
         for one in models:
             try:
-                await self.discover(raw_generator(one))
+                await self.discover(pooled_generator(one))
             except SetupError as problem:
                 problems.append(problem)
         if len(problems) == len(models):
@@ -102,9 +102,9 @@ class Session:
         for passed in problems:
             log.warning("%s", passed)
 
-    async def discover(self, model: RawGenerator) -> None:
+    async def discover(self, model: PooledGenerator) -> None:
         """Where a server would wait for its backend, this says at once what is wrong."""
-        if model.profile:
+        if model.found:
             return
         await self._check_replicas(model)
         leader, replicas = model.pool.leader(), model.pool.replicas
@@ -118,7 +118,7 @@ class Session:
             fault = error if isinstance(error, BackendFault) else malformed(error)
             raise unusable(leader.endpoint.url, fault) from None
 
-    async def _check_replicas(self, model: RawGenerator) -> None:
+    async def _check_replicas(self, model: PooledGenerator) -> None:
         pool, checked, level = model.pool, asyncio.Event(), log.level
         log.setLevel(logging.ERROR)  # it would say that it is waiting for the backend
         self._watchers[model] = asyncio.create_task(pool.watch(checked.set))
@@ -137,8 +137,8 @@ class Session:
             generator.close()
 
 
-def raw_generator(model: ServedModel) -> RawGenerator:
-    assert isinstance(model.generator, RawGenerator)
+def pooled_generator(model: ServedModel) -> PooledGenerator:
+    assert isinstance(model.generator, PooledGenerator)
     return model.generator
 
 

@@ -33,7 +33,8 @@ async def write_choice(
     prepared: Prepared, call: BackendCall, attempt: Attempt, usage: Usage
 ) -> Deltas:
     echo = await _echo(prepared, attempt.index) if prepared.request.echo else ""
-    record = None if prepared.caller.trace is None else _new_record(prepared, attempt)
+    trace = prepared.caller.trace
+    record = trace.new_attempt(attempt.index, prepared.profile.markers.ends) if trace else None
     thought = _thought(prepared, call) if call.constraint else None
     answer_call = call
     if thought:
@@ -204,13 +205,6 @@ class _ChoiceWriter:
             profile.backends.metrics.repairs(profile.name, "stop_trimmed").inc()
         if self.cleaner.stripped:
             profile.backends.metrics.repairs(profile.name, "special_token_stripped").inc()
-
-
-def _new_record(prepared: Prepared, attempt: Attempt) -> AttemptRecord:
-    assert prepared.caller.trace
-    attempts = prepared.caller.trace.attempts
-    attempts.append(AttemptRecord(len(attempts) + 1, attempt.index, prepared.profile.markers.ends))
-    return attempts[-1]
 
 
 def _thought(prepared: Prepared, call: BackendCall) -> Thought | None:

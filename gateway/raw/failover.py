@@ -6,9 +6,8 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from gateway.core.calls import OVERTURNED, CallNote
 from gateway.core.errors import BackendFault, BrokenOff, GatewayError, backend_error
-from gateway.core.events import MOST, Cause, Step, Steps, Token, TokenShortcut
+from gateway.core.events import Cause, Step, Steps, Token, TokenShortcut
 from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
 from gateway.core.request import BackendCall, Prompt, Sampling
@@ -17,9 +16,8 @@ from gateway.raw.affinity import affinity_for
 from gateway.raw.continuation import Transcript, call_for_rest, next_round
 from gateway.raw.output.stops import passed_over
 from gateway.raw.prepared import Prepared
-from gateway.resources.threads import in_thread
-from gateway.upstream.conduct import Conduct, Visit
-from gateway.upstream.retries import Retries
+from gateway.upstream.conduct import Visit
+from gateway.upstream.retries import Retries, conduct_of
 from gateway.upstream.sending import Dispatch
 
 
@@ -32,9 +30,8 @@ async def generate(
 ) -> Steps:
     """The steps of one whole answer, from however many backend calls it takes."""
     backends, caller, deadline = prepared.profile.backends, prepared.caller, attempt.deadline
-    affinity, conduct = affinity_for(prepared, call, attempt.index), _conduct(prepared)
-    if caller.large_body and backends.pool.knows_requests:
-        await in_thread(conduct.fingerprint)
+    request, affinity = prepared.request, affinity_for(prepared, call, attempt.index)
+    conduct = await conduct_of(caller, request.payload, request.choices, backends.pool)
     retries = Retries(backends, affinity, deadline, prepared.broke_off, conduct)
     answer = _Answer(prepared, call, retries)
     current: BackendCall | Cause = call
@@ -43,11 +40,9 @@ async def generate(
         if retries.needs_placing:
             await retries.place()
             current = answer.watched(current) if retries.is_suspect else current
-        visit, headers, fault = retries.begin(), caller.forwarded_headers, None
-        note = CallNote(visit.replica.endpoint.url, attempt.index, visit.sent)
-        if not current.stream:
-            note.most_unseen = current.max_tokens or MOST
-        caller.calls.add(note)
+        visit = retries.begin(caller.calls, attempt.index)
+        retries.note_call(current)
+        headers, fault = caller.forwarded_headers, None
         dispatch = Dispatch(
             visit.replica, current, caller, headers, deadline, record, waited=waited
         )
@@ -56,46 +51,32 @@ async def generate(
         steps = backends.send(dispatch)
         try:
             async for step in steps:
-                visit.written += len(step.tokens)
                 answer.note(step, current)
+                retries.note_step(step)
                 if step.end:
-                    answer.note_success(note)
+                    retries.note_success(is_answer=True)
                 yield step
                 if step.end:
                     return
-            answer.note_success(note, is_answer=False)
+            retries.note_success(is_answer=False)
         except BackendFault as error:
-            fault, note.outcome = detached(error), error.code
+            fault = retries.note_failure(error)
         except GatewayError as error:
-            note.outcome = error.code
-            raise
+            raise retries.note_failure(error) from None
         except GeneratorExit:  # the gateway ended the answer itself, or its reader has left
-            if note.outcome != "ok":
-                answer.note_success(note)
+            retries.note_success(is_answer=True)
             raise
         finally:
             retries.end()
-            note.ended = visit.ended
             await steps.aclose()
         if fault is None:
             current = await (answer.after_pause() if step.paused else answer.after_stop())
         else:
-            try:
-                await retries.look_into(fault)
-            finally:
-                if visit.sent < (visit.replica.died_at or 0) and fault.code == "backend_error":
-                    note.outcome = "died"
+            await retries.look_into(fault)
             current = await answer.after_fault(fault, current, waited)
         waited = 0
     conduct.note_answer()
     yield Step([], current)
-
-
-def _conduct(prepared: Prepared) -> Conduct:
-    caller, request = prepared.caller, prepared.request
-    if not isinstance(caller.conduct, Conduct):
-        caller.conduct = Conduct(caller.name, request.payload, request.choices)
-    return caller.conduct
 
 
 class _Answer:
@@ -115,8 +96,6 @@ class _Answer:
         if current is not self._call:  # a continuation counts the answer so far as its prompt
             step.prompt_tokens = step.cached_tokens = None
             step.seed = step.seed and self._call.sampling.seed  # the caller's, not this round's
-        elif step.cached_tokens is not None:
-            self._retries.note_cached(step.cached_tokens)
         if step.end == "stop" and current.stops and not current.constraint:
             step.end = None  # it may have been inside a thought; the reader will then ask for more
         if step.paused and step.tokens and self._is_unknown_special(step.tokens[-1]):
@@ -145,15 +124,6 @@ class _Answer:
         if current is self._call:
             self._call = streamed
         return streamed
-
-    def note_success(self, note: CallNote, is_answer: bool = True) -> None:
-        replica, calls = self._retries.replica, self._prepared.caller.calls
-        note.outcome = "ok"
-        self._retries.note_success(is_answer)
-        same_model = replica.identity == self._prepared.profile.backends.identity
-        period = replica.periods[-1] if same_model else OVERTURNED
-        if period not in calls.periods:
-            calls.periods += (period,)
 
     async def after_stop(self) -> BackendCall | Cause:
         if not passed_over(self._call.stops, self._transcript.text):

@@ -21,7 +21,6 @@ from gateway.upstream.dialects.base import Capabilities
 from gateway.upstream.replica import Replica
 
 _NEUTRAL = asdict(Sampling())
-_AFFINITY_CHARACTERS = 1024
 
 
 class Prepared(Struct):
@@ -36,20 +35,6 @@ class Prepared(Struct):
     described: bool = False  # the prompt shows the format
     broke_off: tuple[Replica, ...] = ()  # an answer that starts again avoids these
     illustrated: Illustrated | None = None  # of a chat with images, which `prompts` only names
-
-    def affinity(self, index: int) -> bytes:
-        """The same for every turn of a conversation under one salt, and else different."""
-        if len(self.profile.backends.pool.replicas) < 2:
-            return b""
-        opening = [salt] if (salt := self.sampling.cache_salt) else []
-        if not isinstance(self.request.input, Chat):
-            opening.append(str(self.prompts[index // self.request.n][:_AFFINITY_CHARACTERS]))
-            return "\0".join(opening).encode()
-        for message in self.request.input.messages:
-            opening += [message.text, *[image.digest for image in message.images]]
-            if message.role == "user":
-                break
-        return "\0".join(opening).encode()
 
 
 def prepare(request: Request, caller: Caller, profile: Profile) -> Prepared:

@@ -183,9 +183,11 @@ class Pool:
             self.count_places()
             checked()
             interval = self._options.health_interval
-            await asyncio.sleep(
-                interval if replica.dialect else min(interval, _FIRST_CONTACT_INTERVAL)
-            )
+            if replica.dialect is None and not (fault and fault.detail.startswith("HTTP 4")):
+                interval = min(interval, _FIRST_CONTACT_INTERVAL)
+            elif replica.dialect and not fault:
+                interval *= replica.dialect.quiet_checks
+            await asyncio.sleep(interval)
             if replica.sleep and self.settled:
                 await replica.sleep.rest(busy=replica.load > 0)
 

@@ -108,6 +108,8 @@ class Stream:
                 merged = step if merged is None else _joined(merged, step)
                 if step.end or step.paused:
                     break
+            if not piece and not (merged and merged.end) and (last := decoder.at_end()):
+                merged = last if merged is None else _joined(merged, last)
         except GatewayError as error:
             self._error = detached(error)
         except MALFORMED as error:

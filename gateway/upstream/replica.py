@@ -18,17 +18,16 @@ from gateway.core.trace import CallRecord
 from gateway.resources.threads import in_thread
 from gateway.upstream.bounds import reply_bytes, side_reply_bytes
 from gateway.upstream.breaker import Breaker
-from gateway.upstream.dialects import DETECTED
+from gateway.upstream.dialects import DETECTED, NAMED
 from gateway.upstream.dialects.base import Dialect, Fetch, Wanted, status_error
 from gateway.upstream.dialects.framing import parse_json
 from gateway.upstream.dialing import Network
 from gateway.upstream.faults import OutOfFiles
 from gateway.upstream.fitting import fitted
-from gateway.upstream.reading import MALFORMED as MALFORMED
-from gateway.upstream.reading import Stream, decode_whole
-from gateway.upstream.reading import malformed as malformed
+from gateway.upstream.reading import MALFORMED, Stream, decode_whole, malformed
 from gateway.upstream.sleep import Sleep, scales_to_zero
 from gateway.upstream.transport import Connection, Endpoint
+from gateway.upstream.waits import asked_wait
 
 log = logging.getLogger("gateway")
 T = TypeVar("T")
@@ -148,7 +147,7 @@ class Replica:
 
     async def _detect(self) -> Dialect:
         named = self.options.dialect
-        candidates = [DETECTED[named]] if named else list(DETECTED.values())
+        candidates = [NAMED[named]] if named else list(DETECTED.values())
         candidates.sort(key=lambda candidate: not isinstance(self.dialect, candidate))
         options = self.options
         for candidate in candidates:
@@ -158,7 +157,8 @@ class Replica:
             if dialect := await candidate.detect(self.ask, wanted):
                 return dialect
         names = " or ".join(candidate.name for candidate in candidates)
-        raise BackendFault("backend_unavailable", f"It does not answer like {names}.")
+        advice = "" if named else " If it has only OpenAI's chat route, set dialect: openai."
+        raise BackendFault("backend_unavailable", f"It does not answer like {names}.{advice}")
 
     async def ask(self, path: str, body: Json | None) -> Any:
         """A dialect's `Fetch` for discovery and health checks."""
@@ -291,7 +291,6 @@ def _refusal(dialect: Dialect, connection: Connection, body: bytes) -> GatewayEr
     except BackendFault:
         reply = body.decode(errors="replace")
     error = dialect.error(connection.status, reply)
-    wait = connection.headers.get(b"retry-after", b"")
-    if isinstance(error, BackendFault) and wait.isdigit():
-        error.retry_after = min(int(wait), 86400)
+    if isinstance(error, BackendFault) and (wait := asked_wait(connection.headers)) is not None:
+        error.retry_after = wait
     return error

@@ -6,12 +6,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import TypeVar
-from zlib import crc32
 
 from gateway.config.settings import ModelOptions
-from gateway.core.errors import BackendFault, Unreachable
+from gateway.core.caller import Caller
+from gateway.core.calls import OVERTURNED, CallNote, Calls
+from gateway.core.errors import BackendFault, GatewayError, Unreachable
+from gateway.core.events import MOST, Step
 from gateway.core.garbage import detached
-from gateway.core.request import Json
+from gateway.core.request import BackendCall, Json
+from gateway.resources.threads import in_thread
 from gateway.telemetry.metrics import Metrics
 from gateway.upstream.conduct import Conduct, Visit
 from gateway.upstream.confinement import Confinement
@@ -25,6 +28,7 @@ from gateway.upstream.routing.ledger import Booking
 from gateway.upstream.sending import CallStage
 
 T = TypeVar("T")
+E = TypeVar("E", bound=GatewayError)
 
 _BACKOFF_SECONDS = 0.1
 _LONGEST_WAIT = 2.0  # a longer Retry-After is the caller's to honour
@@ -58,7 +62,7 @@ class Backends:
         while True:
             if conduct.record.deaths:
                 await retries.place()
-            replica = retries.begin().replica
+            replica = retries.begin(Calls()).replica
             try:
                 answer = await replica.side_call(question, vet)
             except BackendFault as error:
@@ -73,24 +77,32 @@ class Backends:
                 raise detached(fault)
 
 
+async def conduct_of(caller: Caller, body: Json, answers: int, pool: Pool) -> Conduct:
+    """One for all of a request's calls, its fallback's too."""
+    if not isinstance(caller.conduct, Conduct):
+        caller.conduct = Conduct(caller.name, body, answers)
+    conduct = caller.conduct
+    if caller.large_body and pool.knows_requests:
+        await in_thread(conduct.fingerprint)
+    return conduct
+
+
 class Retries:
     """Chooses the replica for each try at one call, and decides when to give up.
 
-    A try is `place` if it `needs_placing`, `begin` and `end`. After a fault come `look_into`, and
-    then `retry` or `blame`.
+    A try is `place` if it `needs_placing`, `begin`, the `note_` methods and `end`. After a fault
+    come `look_into`, and then `retry` or `blame`.
     """
 
     def __init__(
         self,
         backends: Backends,
-        affinity: Affinity | bytes,
+        affinity: Affinity,
         deadline: float,
         tried: Sequence[Replica] = (),
         conduct: Conduct | None = None,
     ) -> None:
         self._backends = backends
-        if isinstance(affinity, bytes):
-            affinity = Affinity(conversation=crc32(affinity))
         self._affinity = affinity
         self._deadline = deadline
         self._tried = list(tried)
@@ -120,10 +132,13 @@ class Retries:
         confinement = Confinement(pool, identity, self._affinity, self._tried, self._conduct)
         self.replica = await confinement.replica(self.replica, self._deadline)
 
-    def begin(self) -> Visit:
+    def begin(self, calls: Calls, choice: int = 0) -> Visit:
+        """The try is noted in `calls`."""
         conduct = self._conduct
         record = self._record = conduct.record
         visit = self._visit = Visit(self.replica, monotonic())
+        self._calls, self._note = calls, CallNote(self.replica.endpoint.url, choice, visit.sent)
+        calls.add(self._note)
         conduct.home = self.replica
         conduct.running += 1
         record.running[visit] = None
@@ -135,19 +150,38 @@ class Retries:
         return visit
 
     def end(self) -> None:
-        self._visit.ended, self._visit.cleared = monotonic(), True
+        self._note.ended = self._visit.ended = monotonic()
+        self._visit.cleared = True
         self._conduct.running -= 1
         del self._record.running[self._visit]
         if self._booking is not None:
             self._backends.pool.router.end(self._booking)
             self._booking = None
 
-    def note_cached(self, tokens: int) -> None:
+    def note_call(self, call: BackendCall) -> None:
+        if not call.stream:
+            self._note.most_unseen = call.max_tokens or MOST
+
+    def note_step(self, step: Step) -> None:
         """What the engine says of this try's prompt corrects the router's guesses."""
-        self._visit.cached_tokens = tokens
+        self._visit.written += len(step.tokens)
+        if step.cached_tokens is not None:
+            self._visit.cached_tokens = step.cached_tokens
+
+    def note_failure(self, error: E) -> E:
+        """Gives the error in a form that can be kept."""
+        if self._note.outcome != "ok":
+            self._note.outcome = error.code
+        return detached(error)
 
     def note_success(self, is_answer: bool) -> None:
-        replica, conduct = self.replica, self._conduct
+        replica, conduct, calls = self.replica, self._conduct, self._calls
+        if self._note.outcome == "ok":
+            return
+        self._note.outcome = "ok"
+        period = replica.periods[-1] if replica.identity == self._backends.identity else OVERTURNED
+        if period not in calls.periods:
+            calls.periods += (period,)
         replica.breaker.succeeded()
         replica.died_at = None
         if replica.key_breakers:
@@ -178,6 +212,8 @@ class Retries:
         finally:
             record.doubts -= 1
             self._visit.cleared = True
+            if self._visit.sent < (replica.died_at or 0) and fault.code == "backend_error":
+                self._note.outcome = "died"
         if len(record.deaths) > 1:
             await asyncio.sleep(record.settled_at + POLL_SECONDS - monotonic())
             record.refuse_if_barred()

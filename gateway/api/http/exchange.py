@@ -266,12 +266,12 @@ class Exchange:
             )
         if report.fell_back:  # TGI's replies have no field for the model
             headers.append((b"x-gateway-fallback", quote(report.model).encode()))
-        if report.ignored:
+        if ignored := report.ignored + report.calls.ignored:
             # Unknown field names are the caller's text.
-            names = [quote(name[:64], safe="") for name in report.ignored[:_MOST_IGNORED]]
+            names = [quote(name[:64], safe="") for name in ignored[:_MOST_IGNORED]]
             headers.append((b"x-gateway-ignored", ", ".join(names).encode()))
-        if report.adjusted:
-            headers.append((b"x-gateway-adjusted", ", ".join(report.adjusted).encode()))
+        if adjusted := report.adjusted + report.calls.adjusted:
+            headers.append((b"x-gateway-adjusted", ", ".join(adjusted).encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
 

@@ -3,6 +3,7 @@
 from gateway.upstream.dialects.base import Dialect
 from gateway.upstream.dialects.llamacpp import LlamaCpp
 from gateway.upstream.dialects.ollama import Ollama
+from gateway.upstream.dialects.openai import OpenAi
 from gateway.upstream.dialects.sglang import SGLang
 from gateway.upstream.dialects.tei import Tei
 from gateway.upstream.dialects.tgi import Tgi
@@ -14,3 +15,5 @@ DIALECTS: dict[str, type[Dialect]] = {
 }
 # All engines, in the order of detection.
 DETECTED: dict[str, type[Dialect]] = DIALECTS | {Tei.name: Tei}
+# All that the setting `dialect` may name.
+NAMED: dict[str, type[Dialect]] = DETECTED | {OpenAi.name: OpenAi}

@@ -14,6 +14,8 @@ from gateway.upstream.dialects.framing import parse_json
 # GETs a path, or POSTs a body to it. Gives the JSON reply, or None when the server has no such
 # route or refuses the request. Any other failure is a BackendFault.
 Fetch = Callable[[str, Json | None], Awaitable[Any]]
+UNWRITABLE_NAN = "Out of range float values"  # how Python's JSON encoder refuses it
+_MOST_LISTED = 40  # models in a message
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +103,10 @@ class Decoder(ABC):
         """An unstreamed reply."""
         return self.event(reply)
 
+    def at_end(self) -> Step | None:
+        """The last step of a stream whose end is its only sign."""
+        return None
+
     def cut_off(self) -> GatewayError:
         """Why the reply ended before the answer did."""
         return backend_error("ended its reply before the answer was complete")
@@ -109,6 +115,7 @@ class Decoder(ABC):
 class Dialect(ABC):
     name: ClassVar[str]
     oldest_checked: ClassVar[str | None] = None  # None where a server's version cannot be told
+    quiet_checks: ClassVar[int] = 1  # intervals between the checks of a healthy server
     for_images: ClassVar[str] = ""  # what it needs to take images, as a sentence
     image_mark: ClassVar[str] = ""  # prompt text that opens an image, if its model takes them
 
@@ -209,7 +216,8 @@ def choose_model(served: Sequence[str], wanted: Wanted, default: str | None) -> 
     if not served:
         raise BackendFault("backend_unavailable", "It has no model. Give it one.")
     problem = f"It has no model {wanted.model!r}" if wanted.model else "It has several models"
-    advice = f"Set backend_model to one of: {', '.join(served)}."
+    more = ", …" * (len(served) > _MOST_LISTED)
+    advice = f"Set backend_model to one of: {', '.join(served[:_MOST_LISTED])}{more}."
     raise BackendFault("backend_unavailable", f"{problem}. {advice}")
 
 
@@ -239,6 +247,13 @@ def logprob(value: Any) -> float | None:
 _ADDRESS = re.compile(
     r"\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?|\[[0-9a-f:]{3,}\](:\d+)?|\b[a-z][\w.-]+:\d{2,5}\b"
 )
+
+
+def message_of(reply: Any) -> str:
+    """An error's text is `error`, or `message` inside it or in its place."""
+    reply = reply[0] if isinstance(reply, list) and reply else reply
+    error = reply.get("error", reply) if isinstance(reply, dict) else reply
+    return str(error.get("message", error) if isinstance(error, dict) else error)
 
 
 def refusal(message: str, param: str | None = None) -> GatewayError:

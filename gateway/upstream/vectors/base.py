@@ -16,6 +16,7 @@ SAMPLE_PAIR = Batch(["A document."], query="A query?")
 GENERATES: frozenset[Task] = frozenset({"generate"})
 EMBEDS: frozenset[Task] = frozenset({"embed"})
 RERANKS: frozenset[Task] = frozenset({"rerank"})
+ALL_TASKS = GENERATES | EMBEDS | RERANKS
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +51,9 @@ class VectorDialect(ABC):
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
 
-    @abstractmethod
     async def tasks(self, prober: Prober) -> frozenset[Task]:
         """What the server's model is good for."""
+        return ALL_TASKS
 
     @abstractmethod
     def encode(self, batch: Batch) -> tuple[str, Json]:
@@ -73,9 +74,3 @@ def in_order(items: Iterable[Json], field: str) -> list[Any]:
     if [item["index"] for item in ordered] != [*range(len(ordered))]:
         raise backend_error("numbered its results wrongly")
     return [item[field] for item in ordered]
-
-
-def message_of(reply: Any) -> str:
-    """An error's text is `error`, or `message` inside it or in its place."""
-    error = reply.get("error", reply) if isinstance(reply, dict) else reply
-    return str(error.get("message", error) if isinstance(error, dict) else error)

@@ -12,17 +12,20 @@ from msgspec.structs import replace
 from gateway.config.settings import ModelOptions
 from gateway.core import floats, large_json
 from gateway.core.caller import Caller
-from gateway.core.calls import OVERTURNED, CallNote
 from gateway.core.errors import BackendFault, GatewayError, invalid, unsupported
 from gateway.core.garbage import detached
 from gateway.core.vectors import BadInput, Batch, Result, too_long
 from gateway.resources.threads import in_thread, take_turn
 from gateway.upstream.conduct import Conduct
+from gateway.upstream.dialects.base import message_of
 from gateway.upstream.dialects.framing import parse_json
-from gateway.upstream.replica import MALFORMED, Replica, Reply, malformed
-from gateway.upstream.retries import Backends, Retries
-from gateway.upstream.vectors.base import Abilities, Decoded, VectorDialect, message_of
+from gateway.upstream.reading import MALFORMED, malformed
+from gateway.upstream.replica import Replica, Reply
+from gateway.upstream.retries import Backends, Retries, conduct_of
+from gateway.upstream.routing.affinity import NO_PREFIX
+from gateway.upstream.vectors.base import Abilities, Decoded, VectorDialect
 from gateway.upstream.vectors.results import results_of
+from gateway.upstream.waits import asked_wait
 
 _CALL_CHARACTERS = 256 * 1024  # or ids. TEI takes bodies of up to 2 MB
 _CALL_NUMBERS = 64 * 1024  # in one reply, which is read in a few milliseconds
@@ -108,10 +111,8 @@ class BackendVectors:
     async def begin(self, request: Batch, calls: int, caller: Caller) -> int:
         self.is_used = True
         body = {"inputs": request.inputs, "query": request.query}
-        conduct = caller.conduct = Conduct(caller.name, body, calls)
         pool = self.backends.pool
-        if caller.large_body and pool.knows_requests:
-            await in_thread(conduct.fingerprint)
+        await conduct_of(caller, body, calls, pool)
         # In a large pool, calls that started together would all be kept on one replica.
         return int(pool.is_large and calls > 1)
 
@@ -170,39 +171,25 @@ class BackendVectors:
         self, batch: Batch, caller: Caller, deadline: float
     ) -> list[Result]:
         assert isinstance(caller.conduct, Conduct)
-        retries = Retries(self.backends, random.randbytes(4), deadline, (), caller.conduct)
+        retries = Retries(self.backends, NO_PREFIX, deadline, (), caller.conduct)
         while True:
             if retries.needs_placing:
                 await retries.place()
-            visit = retries.begin()
-            note = CallNote(visit.replica.endpoint.url, 0, visit.sent)
-            caller.calls.add(note)
+            visit = retries.begin(caller.calls)
             try:
                 results = await self._call(visit.replica, batch, caller, deadline)
             except BackendFault as error:
-                fault, note.outcome = detached(error), error.code
+                fault = retries.note_failure(error)
             except GatewayError as error:
-                note.outcome = error.code
-                raise
+                raise retries.note_failure(error) from None
             else:
-                note.outcome = "ok"
                 retries.note_success(is_answer=True)
-                self._note_period(visit.replica, caller)
                 return results
             finally:
                 retries.end()
-                note.ended = visit.ended
             await retries.look_into(fault)
-            if visit.sent < (visit.replica.died_at or 0) and fault.code == "backend_error":
-                note.outcome = "died"
             if not await retries.retry(fault):
                 raise detached(fault)
-
-    def _note_period(self, replica: Replica, caller: Caller) -> None:
-        same_model = replica.identity == self.backends.identity
-        period = replica.periods[-1] if same_model else OVERTURNED
-        if period not in caller.calls.periods:
-            caller.calls.periods += (period,)
 
     async def _call(
         self, replica: Replica, batch: Batch, caller: Caller, deadline: float
@@ -238,9 +225,8 @@ def _refusal(dialect: VectorDialect, reply: Reply) -> GatewayError:
     except BackendFault:
         message = reply.body.decode(errors="replace")
     error = dialect.error(reply.status, message[:1000])
-    wait = reply.headers.get(b"retry-after", b"")
-    if isinstance(error, BackendFault) and wait.isdigit():
-        error.retry_after = min(int(wait[:9]), 86400)
+    if isinstance(error, BackendFault) and (wait := asked_wait(reply.headers)) is not None:
+        error.retry_after = wait
     return error
 
 

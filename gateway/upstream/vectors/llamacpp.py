@@ -20,7 +20,6 @@ _OVER_CONTEXT = re.compile(
 
 class LlamaCppVectors(OpenAiVectors):
     batch_size = 32
-    shortens: ClassVar[bool] = False
     spreads_nan: ClassVar[bool] = True  # it masks other inputs by adding, and NaN survives that
     advice: ClassVar[Mapping[Task, str]] = {
         "embed": "For an embedding model, llama-server needs --embeddings and a pooling type.",

@@ -4,39 +4,29 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from gateway.core.errors import GatewayError
+from gateway.core.errors import GatewayError, unsupported
 from gateway.core.request import Json
-from gateway.core.vectors import Batch, Task, not_a_number, too_long
-from gateway.upstream.dialects.base import status_error
+from gateway.core.vectors import Batch, not_a_number, too_long
+from gateway.upstream.dialects.base import UNWRITABLE_NAN, status_error
 from gateway.upstream.vectors.base import (
-    EMBEDS,
-    GENERATES,
     Decoded,
-    Prober,
     VectorDialect,
     in_order,
 )
 
 _TOO_LONG = re.compile(r"maximum (?:context|model|input) length (?:is|of) (\d+)")
-_NAN = "Out of range float values"  # Python's JSON encoder has met NaN
+_NOT_SERVED = re.compile("not allowed to generate embeddings|does not support (embed|rerank)", re.I)
 
 
 class OpenAiVectors(VectorDialect):
-    batch_size = 128
-    shortens: ClassVar[bool] = True
-    embed_path = "/v1/embeddings"
-    rerank_path = "/v1/rerank"
-
-    async def tasks(self, prober: Prober) -> frozenset[Task]:
-        return GENERATES | EMBEDS  # a call may cost money, so the server is left to refuse
-
     def encode(self, batch: Batch) -> tuple[str, Json]:
         body: Json = {"model": self.facts.model_id}
+        prefix = self.facts.extra.get("prefix", "/v1")
         if batch.query is not None:
-            return self.rerank_path, body | {"query": batch.query, "documents": batch.inputs}
+            return f"{prefix}/rerank", body | {"query": batch.query, "documents": batch.inputs}
         if batch.dimensions:
             body["dimensions"] = batch.dimensions
-        return self.embed_path, body | {"input": batch.inputs, "encoding_format": "base64"}
+        return f"{prefix}/embeddings", body | {"input": batch.inputs, "encoding_format": "base64"}
 
     def decode(self, batch: Batch, reply: Any, headers: Mapping[bytes, bytes]) -> Decoded:
         usage = reply.get("usage") or {}
@@ -48,4 +38,18 @@ class OpenAiVectors(VectorDialect):
     def error(self, status: int, message: str) -> GatewayError:
         if found := _TOO_LONG.search(message):
             return too_long(limit=found[1])
-        return not_a_number() if message.startswith(_NAN) else status_error(status, message)
+        return (
+            not_a_number() if message.startswith(UNWRITABLE_NAN) else status_error(status, message)
+        )
+
+
+class HostedVectors(OpenAiVectors):
+    """For `dialect: openai`. Only a refusal shows that a route is not served."""
+
+    batch_size = 128
+    shortens: ClassVar[bool] = True
+
+    def error(self, status: int, message: str) -> GatewayError:
+        if status in (404, 405, 501) or _NOT_SERVED.search(message):
+            return unsupported("model", "This model's backend does not serve this route for it.")
+        return super().error(status, message)

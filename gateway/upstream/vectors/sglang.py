@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from gateway.core.errors import GatewayError
 from gateway.core.request import Json
 from gateway.core.vectors import Batch, Task, not_a_number, too_long
-from gateway.upstream.dialects.base import status_error
+from gateway.upstream.dialects.base import UNWRITABLE_NAN, status_error
 from gateway.upstream.vectors.base import (
     EMBEDS,
     GENERATES,
@@ -65,6 +65,6 @@ class SGLangVectors(VectorDialect):
     def error(self, status: int, message: str) -> GatewayError:
         if found := _TOO_LONG.search(message):
             return too_long(found[1], int(found[2]) - 1)
-        if message.startswith("Out of range float values"):  # its own reply could not be encoded
+        if message.startswith(UNWRITABLE_NAN):
             return not_a_number()
         return status_error(status, message)

@@ -10,7 +10,8 @@ from gateway.core.errors import BackendFault, GatewayError
 from gateway.core.request import Json
 from gateway.core.vectors import BadInput, Batch
 from gateway.upstream.dialects.base import Dialect, status_error
-from gateway.upstream.replica import MALFORMED, Replica, Reply
+from gateway.upstream.reading import MALFORMED
+from gateway.upstream.replica import Replica, Reply
 from gateway.upstream.vectors.base import GENERATES, SAMPLE, Abilities, VectorDialect
 from gateway.upstream.vectors.calling import decoded
 from gateway.upstream.vectors.llamacpp import LlamaCppVectors

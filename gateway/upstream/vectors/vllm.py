@@ -1,7 +1,5 @@
 """vLLM. It cuts an input only when it is asked to."""
 
-from typing import ClassVar
-
 from gateway.core.vectors import Task
 from gateway.upstream.vectors.base import EMBEDS, GENERATES, RERANKS, SAMPLE, SAMPLE_PAIR, Prober
 from gateway.upstream.vectors.openai import OpenAiVectors
@@ -9,7 +7,6 @@ from gateway.upstream.vectors.openai import OpenAiVectors
 
 class VllmVectors(OpenAiVectors):
     batch_size = 64
-    shortens: ClassVar[bool] = False
 
     async def tasks(self, prober: Prober) -> frozenset[Task]:
         """A server either generates or pools. With an embedding model it reranks by cosine."""
