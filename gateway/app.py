@@ -25,6 +25,7 @@ from gateway.config.changes import with_keys_of
 from gateway.config.settings import ModelOptions, Settings
 from gateway.core.errors import SetupError
 from gateway.core.generator import Generator
+from gateway.core.memo import Memos
 from gateway.hosted.generator import HostedGenerator
 from gateway.pipeline.job import ServedModel
 from gateway.raw.generator import RawGenerator
@@ -43,6 +44,7 @@ _EXPOSED_HEADERS = [
 ]
 
 
+_MEMO_SHARE = 16  # they take one part in so many of the memory budget, beside it
 _LOADING_SECONDS = 30
 _COLLECT_AFTER_SECONDS = 1
 
@@ -70,7 +72,8 @@ class Gateway:
         self.store_address = self._redis.address if self._redis else "memory"
         store = RedisStore(self._redis) if self._redis else MemoryStore(settings.cache_memory_bytes)
         pipeline = assembly.request_stages(store, metrics)
-        self.state = State(pipeline, Limiter(self._redis), metrics, tracer, store)
+        memos = Memos(settings.max_memory_bytes // _MEMO_SHARE)
+        self.state = State(pipeline, Limiter(self._redis), metrics, tracer, store, memos)
         self.state.redis = self._redis
         self._send = assembly.call_stages(tracer)
         self._tasks: asyncio.TaskGroup | None = None

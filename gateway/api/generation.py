@@ -30,6 +30,7 @@ W = TypeVar("W", bound=Wire)
 
 # A reply or an event with more than this is encoded in a thread.
 _INLINE_LOGPROBS, _INLINE_CHARACTERS = 256, 256 * 1024
+_SMALL_BODY_BYTES = 4 * 1024  # work on a smaller one is quicker to do again than to look up
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _PRINTABLE = re.compile(rb"[ -~]{1,512}")
 
@@ -62,6 +63,8 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
     caller, limiter = _caller(request, exchange, key, bool(may_fall_back)), service.state.limiter
     if not request.stream and limiter.abandoning.watches(caller.name):
         caller.metered = True
+    if request.tools or exchange.body_bytes > _SMALL_BODY_BYTES:
+        caller.memo = service.state.memos.of(caller.name, request.sampling.get("cache_salt"))
     if key and (request.format or request.tools):
         caller.compiles = _compiles(service, key)
     job = Job(request, caller, model, service.settings, report, exchange.holding, exchange.tab)

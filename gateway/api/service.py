@@ -11,6 +11,7 @@ from gateway.cache.stores import Store
 from gateway.catalog import Catalog, Entry, models_of
 from gateway.config.settings import Key, Settings
 from gateway.core.errors import GatewayError, not_ready, unsupported
+from gateway.core.memo import Memos
 from gateway.core.request import Json
 from gateway.pipeline.job import Job, ServedModel, Stage
 from gateway.raw.generator import RawGenerator
@@ -35,6 +36,7 @@ class State:
     metrics: Metrics
     tracer: "Tracer | None"
     store: Store
+    memos: Memos
     request_log: RequestLog = field(default_factory=RequestLog)
     workshop: Workshop = field(default_factory=Workshop)
     memory: Memory = field(init=False)

@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 from msgspec import Struct, field
 
 from gateway.core.calls import Calls
+from gateway.core.memo import NO_MEMO, Memo
 from gateway.core.trace import Trace
 
 CacheMode = Literal["use", "refresh", "bypass"]
@@ -42,4 +43,5 @@ class Caller(Struct):
     trace: Trace | None = None  # filled in when the request is to be explained
     calls: Calls = field(default_factory=Calls)  # the report's, for the generator to add to
     conduct: object = None  # what the request has done to replicas, also for its fallback to know
+    memo: Memo = NO_MEMO  # work that the conversation's earlier turns have left
     budget: Budget | None = None  # for what a generator holds, such as an image's pixels

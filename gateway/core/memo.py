@@ -20,10 +20,9 @@ class Topic(Generic[T]):
 class Memos:
     """Those of all keys, in `limit` bytes. What has been unused longest goes first."""
 
-    def __init__(self, limit: int, publish: Callable[[int], None] = lambda held: None) -> None:
+    def __init__(self, limit: int) -> None:
         self.held = 0
         self._limit = limit
-        self._publish = publish
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -45,7 +44,6 @@ class Memos:
             self.held += size
             while self.held > self._limit:
                 self.held -= self._entries.popitem(last=False)[1][1]
-            self._publish(self.held)
 
 
 class Memo:

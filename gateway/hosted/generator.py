@@ -20,7 +20,7 @@ from gateway.upstream.replica import Replica
 from gateway.upstream.sending import CallStage
 from gateway.upstream.vectors.base import ALL_TASKS, Abilities
 from gateway.upstream.vectors.calling import BackendVectors
-from gateway.upstream.vectors.openai import HostedVectors
+from gateway.upstream.vectors.hosted import HostedVectors
 
 
 class HostedGenerator(PooledGenerator):

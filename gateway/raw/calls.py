@@ -2,6 +2,7 @@
 
 from gateway.core.errors import Overflow, invalid, prompt_too_long
 from gateway.core.garbage import drop_frames
+from gateway.core.memo import NO_MEMO
 from gateway.core.request import BackendCall, Chat, Prompt, RawPrompt
 from gateway.raw.failover import count_by_generating
 from gateway.raw.images.prompt import counted, image_prompt
@@ -29,7 +30,7 @@ async def first_calls(prepared: Prepared) -> list[BackendCall]:
         parsed=is_chat and bool(profile.thinks or request.tools),
     )
     logprobs = profile.backends.options.nan_check or request.logprobs is not None
-    encoder = Encoder(profile)
+    encoder = Encoder(profile, prepared.caller.memo if is_chat else NO_MEMO)
     calls: list[BackendCall] = []
     for source in prepared.prompts:
         if calls:

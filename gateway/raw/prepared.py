@@ -70,7 +70,7 @@ def prepare(request: Request, caller: Caller, profile: Profile) -> Prepared:
             illustrated = illustrate(profile, request.input, request.tools, shown)
             prompts: tuple[RawPrompt, ...] = (illustrated.shown(),)
         else:
-            prompts = (render(profile, request.input, request.tools, shown),)
+            prompts = (render(profile, request.input, request.tools, shown, caller.memo),)
     elif request.suffix:
         profile = for_infill(profile)
         assert profile.infill

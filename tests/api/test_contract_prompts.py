@@ -12,6 +12,7 @@ from tests.support.model import (
     chatml,
     tiny_model,
 )
+from tests.support.pictures import data_url, image_part
 from tests.support.served import PLAIN, serve_many, user
 
 WRITES_BOS = "{{ bos_token }}" + CHATML
@@ -122,9 +123,8 @@ def test_a_raw_prompt_is_the_callers_own(served):
     assert served.backend.call.prompt_ids == served.backend.model.encode(prompt)
 
 
-def test_an_image_is_a_400(served):
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    answer = served.chat(messages=[user([*parts("See:"), image])])
+def test_a_text_model_refuses_an_image(served):
+    answer = served.chat(messages=[user([*parts("See:"), image_part(data_url())])])
     assert answer.failure == (400, "unsupported_parameter") and answer.blames("messages")
 
 

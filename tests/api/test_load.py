@@ -91,7 +91,7 @@ def test_others_are_served_while_a_huge_prompt_is_rendered():
         "{% for a in range(99999) %}{% for b in range(99999) %}{% set c = a | string %}"
         "{% endfor %}{% endfor %}{% endif %}"
     )
-    with serve(Tgi(), **PLAIN, chat_template=endless + CHATML) as served:
+    with serve(Tgi(context=2**23), **PLAIN, chat_template=endless + CHATML) as served:
         gateway = served.gateway
         with served.unread_chat("x" * 5 * MIB):
             for _ in range(5):

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from tests.support.agents import ADD, bare_call, call, pieces, tools
 from tests.support.backends.script import NAN, Fault, Gate, Token
 from tests.support.backends.tgi import Tgi
+from tests.support.pictures import encoded, image_block
 from tests.support.responses import named_events
 from tests.support.served import CHAT, PLAIN, serve, user
 from tests.support.wires import KEY, LIMITED_KEY, bearer
@@ -255,7 +256,7 @@ def test_what_has_no_effect_is_named(coder):
     assert (reply.status_code, reply.headers["x-gateway-ignored"]) == (200, named)
 
 
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+IMAGE = image_block(encoded())
 
 
 @pytest.mark.parametrize(
@@ -264,8 +265,14 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role: "),
         ({"messages": [assistant()]}, "no message"),
-        ({"messages": [user([IMAGE])]}, "messages[0].content[0]: only text"),
-        ({"messages": [user([result("1", [IMAGE])])]}, "content[0].content[0]: only text"),
+        (
+            {"messages": [user([IMAGE])]},
+            "messages[0].content[0].source.data: this model takes only text",
+        ),
+        (
+            {"messages": [user([result("1", [IMAGE])])]},
+            "content[0].content[0].source.data: this model",
+        ),
         ({"messages": [user([result("1", 5)])]}, "content[0].content: should be a string"),
         ({"messages": [user([{"type": "text"}])]}, "messages[0].content[0].text: "),
         ({"messages": [user([use("1")])]}, "belongs directly in an assistant message"),

@@ -133,7 +133,7 @@ def test_a_late_failure_is_a_failed_response_that_the_sdk_raises(served):
             "invalid_request",
         ),
         (
-            {"input": [user([{"type": "input_image"}])]},
+            {"input": [user([{"type": "input_file"}])]},
             "input[0].content[0]",
             "unsupported_parameter",
         ),

@@ -69,7 +69,7 @@ def test_with_one_model_any_name_reaches_it(served, model):
     ("method", "path", "expected"),
     [
         ("GET", "/nowhere", (404, "not_found")),
-        ("POST", "/v1/embeddings", (404, "not_found")),
+        ("POST", "/v1/moderations", (404, "not_found")),
         ("GET", "/%ff%00", (404, "not_found")),
         ("GET", CHAT, (405, "method_not_allowed")),
         ("DELETE", "/v1/models", (405, "method_not_allowed")),

@@ -15,7 +15,6 @@ from tests.support.shared_data import json_lines
 
 FOLDER = recordings.FOLDER / "live"
 MODEL_FOLDER = "/models"  # stands for the folder that holds the probe model
-_VECTOR_PROBES = ("/v1/embeddings", "/v1/rerank")  # the recorded engines ran chat models
 _MAY_DIFFER = frozenset(
     {"grammar", "structured_outputs", "json_schema", "regex", "ebnf", "format", "sampling_seed"}
 )
@@ -30,6 +29,12 @@ def _masked(value):
 def _request(exchange):
     body = _masked(json.loads(exchange.body)) if exchange.body else None
     return {"method": exchange.method, "path": exchange.path, "body": body}
+
+
+def _asks_beyond_text(exchange):
+    """Discovery tries vectors and images. The recorded engines ran text models, and lack that."""
+    tries_image = exchange.path == "/tokenize" and b"![](data:" in exchange.body
+    return tries_image or exchange.path in ("/v1/embeddings", "/v1/rerank")
 
 
 class Recorder(Server):
@@ -86,7 +91,7 @@ class Player(Server):
 
     async def handle(self, exchange):
         request = _request(exchange)
-        if exchange.path in _VECTOR_PROBES:
+        if _asks_beyond_text(exchange):
             return await exchange.send(404)
         same = [row for row in self._unplayed if row["request"] == request]
         if row := next((row for row in same if row["name"] == self.test), None):

@@ -1,19 +1,14 @@
 """Real answers from a real Ollama, through the openai SDK."""
 
 import json
-import os
 import re
 import shutil
-import signal
-import socket
-import subprocess
-from contextlib import suppress
 
 import gguf
-import httpx
 import openai
 import pytest
 
+from tests.real.servers import ollama
 from tests.real.test_llamacpp import (
     ANSWER,
     COUNT,
@@ -27,8 +22,6 @@ from tests.real.test_llamacpp import (
     regex,
 )
 from tests.real.test_llamacpp_setups import CALLER_TEMPLATE, assert_calls, caller
-from tests.support.programs import program
-from tests.support.waiting import eventually
 
 CONTEXT = 1024
 
@@ -36,29 +29,10 @@ CONTEXT = 1024
 @pytest.fixture(scope="module")
 def ollama_url(gguf_path, tmp_path_factory):
     """Serves the model as `smol`, a copy whose weights are NaN as `nan`, and `caller`."""
-    ollama, home = program("ollama"), tmp_path_factory.mktemp("ollama")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    env = os.environ | {"HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
-    env |= {"OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
-
-    def answers():
-        with suppress(httpx.TransportError):
-            return httpx.get(url, trust_env=False).is_success
-
-    with (home / "log").open("wb") as log:
-        options = {"env": env, "stdout": log, "stderr": log}
-        server = subprocess.Popen([ollama, "serve"], start_new_session=True, **options)
-        try:
-            eventually(answers, "Ollama's start", 120)
-            files = {"smol": gguf_path, "nan": _with_nan(gguf_path, home), "caller": caller(home)}
-            for name, path in files.items():
-                (home / "Modelfile").write_text(f"FROM {path}\nPARAMETER num_thread 1\n")
-                subprocess.run([ollama, "create", name], cwd=home, check=True, **options)
-            yield url
-        finally:
-            os.killpg(server.pid, signal.SIGKILL)  # its runners too
-            server.wait()
+    home = tmp_path_factory.mktemp("ollama")
+    files = {"smol": gguf_path, "nan": _with_nan(gguf_path, home), "caller": caller(home)}
+    with ollama(home, {name: [file] for name, file in files.items()}) as url:
+        yield url
     shutil.rmtree(home)
 
 

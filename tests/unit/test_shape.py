@@ -79,7 +79,7 @@ def test_below_the_wire_formats_a_requests_payload_is_only_hashed():
     package = REPOSITORY / "gateway"
     sources = sorted({*package.rglob("*.py")} - {*package.glob("api/**/*.py")})
     readers = [path.name for path in sources if re.search(r"request\.payload", path.read_text())]
-    assert readers == ["key.py", "failover.py"]
+    assert readers == ["key.py", "generation.py", "failover.py"]
 
 
 def test_uvicorn_is_capped_at_the_release_whose_internals_are_tested():

@@ -33,6 +33,8 @@ class Parser:
     offered may be called, except those.
     """
 
+    _passes_content = True  # so a turn's plain start need not be read
+
     def __init__(
         self,
         family: Family,
@@ -59,7 +61,7 @@ class Parser:
         self._prose_until = 0  # text before this offset failed to parse as markup, so it is prose
         self._stops: MarkerSet | None = None  # set while content is passing through
         opened = opening(family, prompt)
-        self._may_skip = not (tools or family.headers or opened.closer)
+        self._may_skip = self._passes_content and not (tools or family.headers or opened.closer)
         self._reading = self._turn(opened)
         if not self._may_skip:
             next(self._reading)

@@ -9,6 +9,7 @@ _ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
 
 
 class ThoughtParser(Parser):
+    _passes_content = False
     opener = ""  # the marker with which the model opened a thought, unless the prompt did
     closer = ""  # the marker that closes the thought, if there is one
     is_over = False  # the thought has ended, or the answer has begun without one

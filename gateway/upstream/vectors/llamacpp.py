@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from gateway.core.errors import GatewayError
 from gateway.core.request import Json
-from gateway.core.vectors import Batch, Task, too_long
+from gateway.core.vectors import BadInput, Batch, Task, too_long
 from gateway.upstream.dialects.base import status_error
 from gateway.upstream.vectors.base import EMBEDS, GENERATES, RERANKS, SAMPLE, SAMPLE_PAIR, Prober
 from gateway.upstream.vectors.openai import OpenAiVectors
@@ -43,8 +43,13 @@ class LlamaCppVectors(OpenAiVectors):
         return body | {"model": self.facts.extra.get("routed") or self.facts.model_id}
 
     def error(self, status: int, message: str) -> GatewayError:
-        # An encoder's input must fit --ubatch-size. One that does not is a 500.
-        if found := _OVER_BATCH.search(message) or _OVER_CONTEXT.search(message):
-            limits = (found[2] and int(found[2]), self.facts.context)
-            return too_long(found[1], min(filter(None, limits), default=None))
-        return status_error(status, message)
+        return overflow(message, self.facts.context) or status_error(status, message)
+
+
+def overflow(message: str, context: int | None) -> BadInput | None:
+    """An encoder's input must fit --ubatch-size. One that does not is a 500."""
+    found = _OVER_BATCH.search(message) or _OVER_CONTEXT.search(message)
+    if found is None:
+        return None
+    limits = (found[2] and int(found[2]), context)
+    return too_long(found[1], min(filter(None, limits), default=None))

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from gateway.core.errors import GatewayError, unsupported
+from gateway.core.errors import GatewayError
 from gateway.core.request import Json
 from gateway.core.vectors import Batch, not_a_number, too_long
 from gateway.upstream.dialects.base import UNWRITABLE_NAN, status_error
@@ -15,7 +15,6 @@ from gateway.upstream.vectors.base import (
 )
 
 _TOO_LONG = re.compile(r"maximum (?:context|model|input) length (?:is|of) (\d+)")
-_NOT_SERVED = re.compile("not allowed to generate embeddings|does not support (embed|rerank)", re.I)
 
 
 class OpenAiVectors(VectorDialect):
@@ -41,15 +40,3 @@ class OpenAiVectors(VectorDialect):
         return (
             not_a_number() if message.startswith(UNWRITABLE_NAN) else status_error(status, message)
         )
-
-
-class HostedVectors(OpenAiVectors):
-    """For `dialect: openai`. Only a refusal shows that a route is not served."""
-
-    batch_size = 128
-    shortens: ClassVar[bool] = True
-
-    def error(self, status: int, message: str) -> GatewayError:
-        if status in (404, 405, 501) or _NOT_SERVED.search(message):
-            return unsupported("model", "This model's backend does not serve this route for it.")
-        return super().error(status, message)
