@@ -115,7 +115,7 @@ def main(
     names = _chosen("--subjects", subjects, SUBJECTS) or usual
     asked = _chosen("--only", only, SECTIONS)
     if "gateway" not in names and (profile or set(asked) & set(GATEWAY_ONLY)):
-        raise click.UsageError(f"--profile, {' and '.join(GATEWAY_ONLY)} need the subject gateway")
+        raise click.UsageError(f"--profile, {', '.join(GATEWAY_ONLY)} need the subject gateway")
     sections = asked or [one for one in SECTIONS if "gateway" in names or one not in GATEWAY_ONLY]
     if chart and not {"requests", "streams"} <= set(sections):
         raise click.UsageError("--chart needs the sections requests and streams")

@@ -6,6 +6,7 @@ from benchmarks.cost.sections import (
     ADDED_LATENCY,
     AGENT_CPU,
     CHAT_CPU,
+    EMBEDDING_LOADS,
     HELD_MEMORY,
     HIT_CPU,
     LOADED_MEMORY,
@@ -52,6 +53,9 @@ def budgets(figures: Figures) -> list[tuple[str, float, float]]:
     ]
     for figure in (AGENT_CPU, CHAT_CPU):
         every.append((f"{figure}: at most 1.5 times smg's", of(figure), of(figure, "smg", 1.5)))
+    for figure in EMBEDDING_LOADS:
+        words = f"Embedding {figure}: at most a tenth of litellm's"
+        every.append((words, of(figure), of(figure, "litellm", 0.1)))
     hit = f"{HIT_CPU}: from memory, at most smg's per request"
     every.append((hit, of(HIT_CPU, "memory"), of(REQUEST_CPU, "smg")))
     every.append((f"{ADDED_LATENCY}: under 1", of(ADDED_LATENCY), 1))

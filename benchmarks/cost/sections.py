@@ -12,7 +12,8 @@ from time import perf_counter
 from benchmarks.answers import expect
 from benchmarks.client import Client, Failure, fetch
 from benchmarks.cost.agents import agent_session, chat_session
-from benchmarks.cost.subjects import SUBJECTS
+from benchmarks.cost.embeddings import Load, cpu_ms
+from benchmarks.cost.subjects import EMBEDDERS, SUBJECTS
 from benchmarks.lab import Lab, Process
 from benchmarks.load import TOKENS, Question, closed_loop, hold_streams, question, side_by_side
 
@@ -28,6 +29,11 @@ ADDED_LATENCY = "Added latency p50, ms"
 LOADED_MEMORY = "Memory under load, MiB"
 HELD_MEMORY = "Memory with 2,000 streams, MiB"
 
+EMBEDDING_LOADS = {
+    "1 input, ms": Load(1),
+    "256 inputs, ms": Load(256),
+    "256 inputs as floats, ms": Load(256, "float"),
+}
 _CALLERS = 32
 _SIZES = {"1 KB": 10**3, "10 KB": 10**4, "100 KB": 10**5, "1 MB": 10**6}
 
@@ -163,6 +169,24 @@ async def agents(bench: Bench) -> Samples:
             yield name, {figure: (await side_by_side(server, callers)).cpu_us / 1000}
 
 
+async def embeddings(bench: Bench) -> Samples:
+    """CPU per embedding request: one caller, new texts, vectors of 1,024 dimensions"""
+    backend = await bench.lab.module("vector_backend").serving("/health")
+    servers = {
+        name: start(bench.lab, backend)
+        for name, start in EMBEDDERS.items()
+        if name in bench.subjects
+    }
+    for name, server in servers.items():
+        await server.serving("/readyz" if name == "gateway" else "/health/liveliness")
+        await cpu_ms(server, Load(1), bench.scale)
+    for name, server in bench.turns(servers):
+        for figure, load in EMBEDDING_LOADS.items():
+            yield name, {figure: await cpu_ms(server, load, 0.5 * bench.scale)}
+    for process in (backend, *servers.values()):
+        process.kill()
+
+
 async def workers(bench: Bench) -> Samples:
     """The gateway's workers: 32 callers, who share the machine's cores with them"""
     servers = {
@@ -197,6 +221,9 @@ async def footprint(bench: Bench) -> Samples:
 
 SECTIONS: dict[str, Callable[[Bench], Samples]] = {
     section.__name__: section
-    for section in (requests, streams, latency, cache, prompts, agents, workers, footprint)
+    for section in (
+        *(requests, streams, latency, cache, prompts),
+        *(agents, embeddings, workers, footprint),
+    )
 }
-GATEWAY_ONLY = ("cache", "workers")
+GATEWAY_ONLY = ("cache", "embeddings", "workers")

@@ -1,10 +1,12 @@
 """What is measured. Each keeps its defaults, but for what holds it to loopback or caps the load."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import orjson
 
+from benchmarks import vector_backend
 from benchmarks.client import KEY
 from benchmarks.lab import Lab, Process, free_port
 from benchmarks.peers import installed, nginx, smg
@@ -32,14 +34,14 @@ def _relay(lab: Lab, backend: Process) -> Process:
     return lab.module("cost.relay", backend.url)
 
 
-def _litellm(lab: Lab, backend: Process) -> Process:
+def _litellm(lab: Lab, backend: Process, model: str = MODEL) -> Process:
     port = free_port()
-    upstream = {"model": f"openai/{MODEL}", "api_base": f"{backend.url}/v1", "api_key": KEY}
+    upstream = {"model": f"openai/{model}", "api_base": f"{backend.url}/v1", "api_key": KEY}
     settings = {
-        "model_list": [{"model_name": MODEL, "litellm_params": upstream}],
+        "model_list": [{"model_name": model, "litellm_params": upstream}],
         "general_settings": {"master_key": KEY},
     }
-    config = lab.write("litellm.yaml", orjson.dumps(settings))
+    config = lab.write(f"litellm-{port}.yaml", orjson.dumps(settings))
     command = [installed("litellm"), "--config", config, "--host", "127.0.0.1", "--port", port]
     return lab.start("litellm", port, command, _LITELLM_ENVIRONMENT)
 
@@ -50,4 +52,8 @@ SUBJECTS: dict[str, Callable[[Lab, Process], Process]] = {
     "nginx": nginx,
     "smg": smg,
     "litellm": _litellm,
+}
+EMBEDDERS: dict[str, Callable[[Lab, Process], Process]] = {
+    "gateway": gateway,
+    "litellm": partial(_litellm, model=vector_backend.MODEL),
 }

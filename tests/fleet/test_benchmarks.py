@@ -86,12 +86,13 @@ def test_a_stream_outlives_a_real_engine(benchmark):
 
 
 def test_the_cost_benchmark_runs(benchmark, tmp_path):
-    only = ["--only", "requests,streams,latency", "--only", "cache,agents"]
+    only = ["--only", "requests,streams,latency", "--only", "cache,agents,embeddings"]
     figures = benchmark("cost", *only, "--chart", tmp_path / "chart.svg")["figures"]
     assert set(figures[sections.REQUEST_CPU]) == set(figures[sections.TOKEN_CPU])
     assert (
         set(figures[sections.AGENT_CPU]) == set(figures[sections.CHAT_CPU]) == {"gateway", "relay"}
     )
+    assert all(set(figures[name]) == {"gateway"} for name in sections.EMBEDDING_LOADS)
     assert set(figures[sections.HIT_CPU]) == {"memory", "Redis"}
     assert figures[sections.LOADED_MEMORY]["gateway"][0] < 150
     assert len(ElementTree.parse(tmp_path / "chart.svg").findall("{*}path")) == 4

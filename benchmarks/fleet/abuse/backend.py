@@ -64,7 +64,7 @@ class Abused(FastBackend):
     _restart: ClassVar[asyncio.Task[None]]
 
     def generate(self, path: bytes, request: Any) -> None:
-        found, parameters = _TRICK.search(request["inputs"]), request["parameters"]
+        found, parameters = _TRICK.search(request.get("inputs", "")), request.get("parameters")
         if found is None:
             return super().generate(path, request)
         trick, count = found[1], parameters["max_new_tokens"]

@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 
+from benchmarks import vector_backend
 from benchmarks.client import KEY
 from benchmarks.fleet.abuse import abuser
 from benchmarks.fleet.abuse.bystander import bystander, percentile
 from benchmarks.fleet.abuse.inputs import ABUSES, IMPATIENT, REAL_INPUTS, TOGETHER
+from benchmarks.fleet.abuse.other_routes import HOSTED
 from benchmarks.fleet.abuse.sending import ABUSER, LIMITED
 from benchmarks.fleet.findings import Findings
 from benchmarks.lab import MIB, Lab, Process
 from benchmarks.tgi import MODEL
+from gateway.core.request import Json
 
 CAP_MIB = 1024
 ALL_AT_ONCE = "All at once"
@@ -68,7 +71,8 @@ async def _start(lab: Lab, stdout: str) -> Process:
         {"name": "abuser", "key": ABUSER},
         {"name": "limited", "key": LIMITED, "tokens_per_minute": 20_000},
     ]
-    models = {MODEL: {}, IMPATIENT: {"total_timeout": 2}}
+    models: Json = {MODEL: {}, IMPATIENT: {"total_timeout": 2}, HOSTED: {"dialect": "openai"}}
+    models[vector_backend.MODEL] = {"backends": lab.module("vector_backend").url}
     gateway = lab.gateway(
         stdout=stdout,
         backends=[replica.url for replica in replicas],
@@ -77,7 +81,7 @@ async def _start(lab: Lab, stdout: str) -> Process:
         keys=keys,
     )
     resource.prlimit(gateway.pid, resource.RLIMIT_DATA, (CAP_MIB * MIB, CAP_MIB * MIB))
-    return await gateway.finds(len(models) * _REPLICAS)
+    return await gateway.finds((len(models) - 1) * _REPLICAS + 1)
 
 
 async def _round(
@@ -94,10 +98,10 @@ async def _round(
         outcomes = await asyncio.get_running_loop().run_in_executor(
             process, abuser.send, gateway.port, names, seconds
         )
-    judged = [one.slowest_refusal for name, one in outcomes.items() if ABUSES[name].judged_at_once]
+    judged = {n: one.slowest_refusal for n, one in outcomes.items() if ABUSES[n].judged_at_once}
     row = found.inputs[label] = {
         "Replies": sum(one.statuses.total() for one in outcomes.values()),
-        "Slowest refusal, ms": 1000 * max(judged, default=0),
+        "Slowest refusal, ms": 1000 * max(judged.values(), default=0),
         "Other key's requests": seen.requests,
         "Failed": len(seen.failures),
         "Gap at p99, ms": 1000 * percentile(seen.gaps, 0.99),
@@ -111,11 +115,8 @@ async def _round(
         allowed = ABUSES[name].statuses | ({200, 429} if len(names) > 1 else set())
         if wrong := outcome.statuses.keys() - allowed:
             found.problems.append(f"{label}: {name} got {sorted(wrong)}")
-    bounds = {
-        "Gap at p99, ms": _GAP_MS,
-        "Slowest probe, ms": _PROBE_MS,
-        "Slowest refusal, ms": _REFUSAL_MS,
-    }
-    for figure, most in bounds.items():
+        if timed and (took := 1000 * judged.get(name, 0)) > _REFUSAL_MS:
+            found.problems.append(f"{label}: {name} was refused after {took:.0f} ms")
+    for figure, most in (("Gap at p99, ms", _GAP_MS), ("Slowest probe, ms", _PROBE_MS)):
         if timed and row[figure] > most:
             found.problems.append(f"{label}: {figure}: {row[figure]:.0f}, above {most}")

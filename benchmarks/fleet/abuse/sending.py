@@ -4,16 +4,28 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from time import perf_counter
 
 from benchmarks.client import Client, Reply
+from benchmarks.fleet.abuse.bodies import Body
 
 ABUSER, LIMITED = "sk-abuser", "sk-limited"
 
 Round = Callable[[int], Awaitable[list[Reply]]]  # it is given the gateway's port
-Body = Callable[[], bytes]
 
 _LINGER_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Abuse:
+    play: Round
+    statuses: frozenset[int]  # those that it may get when it is sent alone
+    judged_at_once: bool = True  # False where only the answer's growth shows that it is too much
+
+
+def abuse(play: Round, *statuses: int, judged_at_once: bool = True) -> Abuse:
+    return Abuse(play, frozenset(statuses), judged_at_once)
 
 
 def at_once(path: str, body: Body, count: int = 1, key: str = ABUSER) -> Round:
