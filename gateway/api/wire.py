@@ -9,6 +9,7 @@ from gateway.cache.items import KeptItems
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta
+from gateway.core.messages import Text
 from gateway.core.request import Json, Request
 from gateway.telemetry.report import Report
 
@@ -40,6 +41,10 @@ class Wire(ABC):
     @abstractmethod
     def chunk(self, delta: Delta) -> bytes:
         """The events for one delta."""
+
+    def more_text(self, text: str) -> bytes:
+        """The same, for the only choice once its text has begun."""
+        return self.chunk(Delta(0, [Text(text)]))
 
     @abstractmethod
     def end(self) -> bytes:

@@ -40,6 +40,10 @@ class MemoryStore:
         return entry[1]
 
     async def set(self, key: str, value: bytes, ttl: float) -> None:
+        # The copy sheds the encoder's spare room, which can be half as much again.
+        self._put(key, bytes(memoryview(value)), monotonic() + ttl)
+
+    def _put(self, key: str, value: bytes, expires: float) -> None:
         if key in self._entries:
             self._drop(key)
         size = len(value) + self._ENTRY_OVERHEAD
@@ -47,16 +51,16 @@ class MemoryStore:
             return
         while self._free < size:
             self._drop(next(iter(self._entries)))
-        # The copy sheds the encoder's spare room, which can be half as much again.
-        self._entries[key] = (monotonic() + ttl, bytes(memoryview(value)))
+        self._entries[key] = expires, value
         self._free -= size
 
     async def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
         return [await self.get(key) if key in self._entries else None for key in keys]
 
     async def set_many(self, entries: Mapping[str, bytes], ttl: float) -> None:
+        expires = monotonic() + ttl
         for key, value in entries.items():
-            await self.set(key, value, ttl)
+            self._put(key, value, expires)
 
     def _drop(self, key: str) -> None:
         self._free += len(self._entries.pop(key)[1]) + self._ENTRY_OVERHEAD

@@ -6,7 +6,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_this_thread = threading.local()
+
+class _ThisThread(threading.local):
+    abandoned: threading.Event | None = None  # None on the event loop
+    pace: Callable[[], None] | None = None
+
+
+_this_thread = _ThisThread()
 
 
 class Abandoned(BaseException):
@@ -15,11 +21,10 @@ class Abandoned(BaseException):
 
 def checkpoint() -> None:
     """Long work calls this every few milliseconds. It may pause, to let other work run."""
-    abandoned = getattr(_this_thread, "abandoned", None)
-    if abandoned is not None:
+    if (abandoned := _this_thread.abandoned) and (pace := _this_thread.pace):
         if abandoned.is_set():
             raise Abandoned
-        _this_thread.pace()
+        pace()
 
 
 def run_until(

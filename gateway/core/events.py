@@ -128,7 +128,7 @@ Deltas = AsyncGenerator[Delta, None]
 # Most of a stream is plain text, one token at a time, while every layer above is only waiting.
 # Such a token goes from socket to socket in plain calls, and wakes no task. A shortcut either
 # takes all of it and returns True, or changes nothing, and the token is then yielded as usual.
-Shortcut = Callable[[Delta], bool]
+Shortcut = Callable[[str], bool]  # for more text of the only choice
 TokenShortcut = Callable[[Token], bool]
 
 

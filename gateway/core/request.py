@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
@@ -61,13 +62,13 @@ class Tools(Struct, frozen=True):
     parallel: bool = True
 
 
-class Chat(Struct, frozen=True):
+class Chat(Struct, frozen=True, dict=True):
     messages: Sequence[Message]
     variables: Json = field(default_factory=dict)  # for the chat template
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    @property
+    @cached_property
     def images(self) -> list[Image]:
         for message in self.messages:
             for part in message.parts:

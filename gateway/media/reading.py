@@ -3,7 +3,8 @@
 import binascii
 import hashlib
 import re
-from base64 import b64decode, b64encode
+
+from pybase64 import b64decode, b64encode
 
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, invalid, unsupported

@@ -11,7 +11,7 @@ from gateway.core.garbage import detached
 from gateway.core.generator import Attempt
 from gateway.core.messages import Reasoning
 from gateway.pipeline import footprint
-from gateway.pipeline.contract import contract_for
+from gateway.pipeline.contract import contract_for, needs_compiling
 from gateway.pipeline.job import ChoiceJob, Plan, Stage
 from gateway.resources.threads import judge_in_thread
 
@@ -24,7 +24,10 @@ class Choices:
         request, options = plan.job.request, plan.job.model.options
         contract = plan.contract
         if contract is None and (request.format or request.tools):
-            contract = await judge_in_thread(contract_for, request)
+            is_slow = needs_compiling(request)
+            contract = (
+                await judge_in_thread(contract_for, request) if is_slow else contract_for(request)
+            )
             plan.job.holding.add(footprint.of_contract(contract))
         await plan.generation.start(contract.grammar if contract else None)
         plan.job.holding.add(footprint.of_choices(plan))
@@ -33,8 +36,8 @@ class Choices:
         plan.job.holding.is_accepted = True
 
         count = request.choices
-        # These three need to see every delta: the merging of choices, a contract and a tab.
-        shortcut = None if count > 1 or contract or plan.job.tab else plan.shortcut
+        # The merging of choices needs to see every delta, and so does a tab.
+        shortcut = None if count > 1 or plan.job.tab else plan.shortcut
 
         def choice(index: int) -> Deltas:
             attempt = Attempt(index, monotonic() + options.total_timeout, shortcut=shortcut)

@@ -94,6 +94,13 @@ def contract_for(request: Request) -> Contract | None:
     return Contract(request.format, request.tools, request.choices)
 
 
+def needs_compiling(request: Request) -> bool:
+    """Most agents' tools are neither strict nor forced, and their contract takes no time."""
+    if request.format or not (tools := request.tools):
+        return bool(request.format)
+    return tools.required or any(one.get("strict") for one in tools.allowed)
+
+
 def _schemas(budget: Budget, format: Format | None, tools: Tools | None) -> dict[str, str]:
     """The text of the schema that each checked function's arguments must fit."""
     functions = tools.allowed if tools else []

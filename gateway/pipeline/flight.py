@@ -63,14 +63,13 @@ class Flight:
         self._task.add_done_callback(lambda _: holding.release())
         return self._task
 
-    def pass_on(self, delta: Delta) -> bool:
+    def pass_on(self, text: str) -> bool:
         """The source's shortcut. It is open while there is one reader, who waits for more."""
         if len(self._readers) != 1 or self._room < 0:
             return False
         reader = self._readers[0]
-        if reader.waiter is None or reader.shortcut is None or not reader.shortcut(delta):
+        if reader.waiter is None or reader.shortcut is None or not reader.shortcut(text):
             return False
-        text = delta.parts[0].text
         self._passed.append(text)
         self._room -= len(text)
         return True

@@ -1,11 +1,12 @@
 """The stage that checks a choice against its contract, and tries again while nothing is sent."""
 
 from contextlib import aclosing
+from functools import partial
 
 from msgspec.structs import replace
 
 from gateway.core.errors import BrokenOff, GatewayError
-from gateway.core.events import Delta, Deltas, compact, fold
+from gateway.core.events import Delta, Deltas, Shortcut, compact, fold
 from gateway.core.messages import Text
 from gateway.pipeline.contract import Breach, Contract
 from gateway.pipeline.job import ChoiceJob, Stage
@@ -33,8 +34,11 @@ class Verify:
         job, tries = choice.plan.job, _Tries(choice, contract)
         while True:
             draft = _Draft(job.request.stream, holds_text=not tries.attempt.constrained)
+            attempt = tries.attempt
+            if attempt.shortcut:
+                attempt = replace(attempt, shortcut=partial(draft.pass_on, attempt.shortcut))
             try:
-                async with aclosing(self._next(replace(choice, attempt=tries.attempt))) as deltas:
+                async with aclosing(self._next(replace(choice, attempt=attempt))) as deltas:
                     async for delta in deltas:
                         if draft.add(delta):
                             yield draft.release()
@@ -104,6 +108,12 @@ class _Draft:
         self._held.append(delta)
         has_news = delta.calls if self._holds_text else delta.parts
         return bool(self._streams and has_news and not delta.finish)
+
+    def pass_on(self, shortcut: Shortcut, text: str) -> bool:
+        if self._holds_text or self._held or not shortcut(text):
+            return False
+        self._sent.append(Delta(0, [Text(text)]))
+        return True
 
     def release(self) -> Delta:
         (delta,) = fold(self._held)

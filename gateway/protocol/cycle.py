@@ -86,11 +86,13 @@ class Cycle:
         self._flow.resume_reading()
         return body
 
+    @property
     def is_clear(self) -> bool:
         return self._chunked and self._flow.writable is None and not self.left
 
     def send_at_once(self, data: bytes) -> None:
-        self._transport.write(b"%x\r\n%s\r\n" % (len(data), data))
+        if data:  # an empty chunk would end the reply
+            self._transport.write(b"%x\r\n%s\r\n" % (len(data), data))
 
     # ASGI.
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from gateway.core.events import Delta, Deltas, Finish, Shortcut, Step, Steps, Token, TokenShortcut
 from gateway.core.generator import Attempt
-from gateway.core.messages import Text
 from gateway.core.request import BackendCall, Chat
 from gateway.core.trace import AttemptRecord
 from gateway.core.usage import Usage
@@ -144,11 +143,10 @@ class _ChoiceWriter:
 
     def pass_on(self, shortcut: Shortcut, token: Token) -> bool:
         cleaner = self.cleaner
-        if not (self.has_begun and cleaner.count % _WEIGHED_EVERY and cleaner.only_adds(token)):
+        if not (self.has_begun and cleaner.count % _WEIGHED_EVERY):
             return False
-        if not shortcut(Delta(self._delta.index, [Text(token.text)])):
+        if not cleaner.pass_on(token, shortcut):
             return False
-        cleaner.note_plain(token.text, cleaner.count + 1)
         self._usage.completion_tokens += 1
         return True
 

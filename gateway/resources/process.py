@@ -11,7 +11,7 @@ _SWITCH_SECONDS = 0.0002
 # request has freed would then stay resident, and be of no use to the next.
 _MALLOC_OPTIONS = {
     -8: 1,  # M_ARENA_MAX
-    -3: 192 * 1024,  # M_MMAP_THRESHOLD
+    -3: 2 * 1024 * 1024,  # M_MMAP_THRESHOLD
     -1: 8 * 1024 * 1024,  # M_TRIM_THRESHOLD
 }
 

@@ -62,7 +62,8 @@ class PooledGenerator(ABC):
 
     @property
     def name(self) -> str:
-        return self.found.backends.model_name if self.found else self.options.name or ""
+        found = self.found
+        return found.backends.model_name if found else self.options.name or ""
 
     @property
     def is_ready(self) -> bool:

@@ -38,7 +38,8 @@ class Stream:
         self._due, self._deadline, self._idle_timeout = due, deadline, idle_timeout
         self._framer, self._limits = Framer(), StreamLimits(decoder.call)
         self._unread = b""
-        self._counts: tuple[int | None, int | None] | None = None  # of the prompt, as last told
+        self._prompt_tokens: int | None = None  # these two as last told
+        self._cached_tokens: int | None = None
         # The piece of the body that is in hand, and what it brought.
         self._piece: bytes | None = None
         self._step: Step | None = None
@@ -57,7 +58,7 @@ class Stream:
         self._has_tokens = bool(step and step.tokens)
         if step:
             self.finished = step.end is not None or step.paused
-            self._counts = step.prompt_tokens, step.cached_tokens
+            self._prompt_tokens, self._cached_tokens = step.prompt_tokens, step.cached_tokens
         return step
 
     async def go_on(self) -> None:
@@ -87,7 +88,7 @@ class Stream:
         step = self._decode(piece)
         if step is None or self._error or step.end or step.paused or len(step.tokens) != 1:
             return None
-        if (step.prompt_tokens, step.cached_tokens) != self._counts:
+        if step.prompt_tokens != self._prompt_tokens or step.cached_tokens != self._cached_tokens:
             return None
         if not (self._shortcut and self._shortcut(step.tokens[0])):
             return None

@@ -12,10 +12,6 @@ def block(heading):
     return re.search(r"(?ms)^```\w+\n(.*?)^```", section)[1]
 
 
-def _without(word, text):
-    return "".join(line for line in text.splitlines(keepends=True) if word not in line)
-
-
 class ClaudeCode:
     asks_for_summary = "create a detailed summary of"
 
@@ -47,9 +43,8 @@ class Codex:
 
     def run(self, sandbox, task, knows_context):
         sandbox.link("codex", installed("node_modules/.bin/codex"))
-        settings = block("Codex")
-        settings = settings if knows_context else _without("context_window", settings)
-        sandbox.write(".codex/config.toml", settings)
+        told = "model_context_window = 32768\n" * knows_context
+        sandbox.write(".codex/config.toml", told + block("Codex"))
         quiet = ("analytics.enabled", "feedback.enabled", "check_for_update_on_startup")
         arguments = [f"--config={name}=false" for name in quiet]
         arguments += ["--skip-git-repo-check", "--sandbox=workspace-write", f"--model={self.model}"]

@@ -72,6 +72,7 @@ def test_claude_code_takes_pings_before_an_answer_or_an_overflow(tmp_path):
     assert worker.summaries and set(errors) == {"context_length_exceeded"}
 
 
-def test_codex_that_is_not_told_the_context_says_why_it_stops(tmp_path):
-    with pytest.raises(AssertionError, match="ran out of room in the model's context window"):
-        work(tmp_path, Codex(), "qwen3", SMALL, notes=13, lines=120)
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_codex_compacts_without_being_told_the_context(tmp_path, template):
+    worker, errors = work(tmp_path, Codex(), template, SMALL, notes=16, lines=120)
+    assert worker.summaries and not errors

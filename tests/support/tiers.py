@@ -88,6 +88,7 @@ SLOW = [
     "real/test_local_reload.py",
     "real/test_local_sources.py",
     "real/test_manual.py::test_python_examples",
+    "unit/test_seams.py::test_on_real_tokenizers",
     "unit/test_grammar_engines.py::test_a_large_schema_still_binds_names_and_types",
     "unit/test_grammar_engines.py::test_numbers_are_bounded_exactly",
     "unit/test_grammar_engines.py::test_real_schemas_compile_and_steer",

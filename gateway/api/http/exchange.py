@@ -17,7 +17,6 @@ from gateway.api.http.line import LINE, Line
 from gateway.api.wire import Wire
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
-from gateway.core.events import Delta
 from gateway.core.trace import Trace
 from gateway.resources.memory import Holding, Memory
 from gateway.resources.threads import take_turn
@@ -215,14 +214,13 @@ class Exchange:
     def has_line(self) -> bool:
         return self._line is not None
 
-    def send_at_once(self, delta: Delta) -> bool:
+    def send_at_once(self, text: str) -> bool:
         """The top of a stream's `Shortcut`."""
         line, wire = self._line, self.wire
-        if line is None or wire is None or self._ending or not line.is_clear():
+        if line is None or wire is None or self._ending or not line.is_clear:
             return False
-        if events := wire.chunk(delta):
-            line.send_at_once(events)
-            self._last_sent = monotonic()
+        line.send_at_once(wire.more_text(text))
+        self._last_sent = monotonic()
         return True
 
     async def _send_large_event(self, data: bytes, last: bool) -> None:
@@ -238,9 +236,10 @@ class Exchange:
 
     async def _send_in_pieces(self, data: bytes, last: bool) -> None:
         """The server would take all of it at once, and hold it outside the memory budget."""
-        for start in range(0, len(data), _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
-            more = not last or start + _PIECE_BYTES < len(data)
+        size = min(max(_PIECE_BYTES, len(data) // 6), 4 * _PIECE_BYTES)
+        for start in range(0, len(data), size):
+            piece = data[start : start + size]
+            more = not last or start + size < len(data)
             await self._send({"type": "http.response.body", "body": piece, "more_body": more})
             if more:
                 await take_turn(0)

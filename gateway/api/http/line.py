@@ -18,8 +18,9 @@ class Line(Protocol):
     def take_body(self) -> bytes:
         """What has arrived, in place of `receive`."""
 
+    @property
     def is_clear(self) -> bool:
         """Whether a stream has begun, and its client keeps up."""
 
     def send_at_once(self, data: bytes) -> None:
-        """More of the stream, while the line is clear. It may not be empty."""
+        """More of the stream, while the line is clear."""

@@ -125,6 +125,9 @@ class ChatWire(ChoicesWire):
             return self._text_event % orjson.dumps(parts[0].text)
         return self._events(delta)
 
+    def more_text(self, text: str) -> bytes:
+        return self._text_event % orjson.dumps(text)
+
     def _events(self, delta: Delta) -> bytes:
         events = b""
         while self._opened <= delta.index:  # OpenAI's SDK needs choices to open in order

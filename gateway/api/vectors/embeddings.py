@@ -1,11 +1,10 @@
 """/v1/embeddings, in OpenAI's shape."""
 
-from binascii import b2a_base64
 from collections.abc import Callable, Sequence
-from io import BytesIO
 from typing import Literal
 
 import orjson
+from pybase64 import b64encode
 
 from gateway.api.fields import Limit, TokenIds
 from gateway.api.http.body import Body, List, validate
@@ -20,9 +19,9 @@ from gateway.core.request import Json
 from gateway.core.vectors import Batch, Input, Result, not_a_number
 from gateway.resources.threads import take_turn
 
-_ITEM = b'{"object":"embedding","index":%d,"embedding":%s}'
+_OPENING = b',{"object":"embedding","index":%d,"embedding":%s'
 _NUMBERS_AT_ONCE = 16 * 1024  # as text, they take about a millisecond
-_BASE64_AT_ONCE = 128 * 1024
+_BASE64_AT_ONCE = 512 * 1024
 _NUMBER_BYTES = {"float": 23, "base64": 6}  # in the reply
 
 
@@ -60,24 +59,26 @@ async def _reply(
     if dimensions and dimensions > width:
         raise invalid("dimensions", f"dimensions: this model's vectors have only {width}.")
     cut_to = dimensions if dimensions != width else None
-    encode: Callable[[bytes], bytes] = _as_base64 if form == "base64" else _as_numbers
+    encode: Callable[[bytes], bytes] = b64encode if form == "base64" else _as_numbers
     at_once = _BASE64_AT_ONCE if form == "base64" and not cut_to else _NUMBERS_AT_ONCE
     step = max(1, at_once // (cut_to or width))
     size = len(results) * (cut_to or width) * _NUMBER_BYTES[form]
     exchange.holding.add(size)
-    reply = BytesIO()
-    reply.write(b'{"object":"list","data":[')
-    for index, result in enumerate(results):
-        if index:
-            reply.write(b",")
-            if not index % step:
-                await take_turn()
-        vector = _shortened(result.value, cut_to, index) if cut_to else result.value
-        reply.write(_ITEM % (index, encode(vector)))
+    quote = b'"' if form == "base64" else b""
+    pieces, closing = [b'{"object":"list","data":['], quote + b"}"
+    for start in range(0, len(results), step):
+        if start:
+            await take_turn()
+        vectors = [one.value for one in results[start : start + step]]
+        if cut_to:
+            vectors = [_shortened(one, cut_to, at) for at, one in enumerate(vectors, start)]
+        for index, vector in enumerate(vectors, start):
+            pieces += _OPENING % (index, quote), encode(vector), closing
+    pieces[1] = pieces[1].removeprefix(b",")
     rest = {"model": exchange.report.model, "usage": usage_of(exchange)}
-    reply.write(b"]," + orjson.dumps(rest).removeprefix(b"{"))
+    pieces.append(b"]," + orjson.dumps(rest).removeprefix(b"{"))
     exchange.holding.remove(size)  # sending it counts it again
-    return reply.getvalue()
+    return b"".join(pieces)
 
 
 def _shortened(vector: bytes, dimensions: int, index: int) -> bytes:
@@ -86,10 +87,6 @@ def _shortened(vector: bytes, dimensions: int, index: int) -> bytes:
         error, param = not_a_number(f"only zeros in {dimensions} dimensions"), f"input[{index}]"
         raise GatewayError(error.code, f"{param} {error.message}", param)
     return short
-
-
-def _as_base64(vector: bytes) -> bytes:
-    return b'"%s"' % b2a_base64(vector, newline=False)
 
 
 def _as_numbers(vector: bytes) -> bytes:

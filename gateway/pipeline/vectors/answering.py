@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from gateway.cache.stores import Store
-from gateway.core import floats
 from gateway.core.errors import BackendFault, GatewayError, backend_error
 from gateway.core.garbage import detached
 from gateway.core.vectors import BadInput, Result, Vectorizer
@@ -67,8 +66,8 @@ async def _from_model(job: VectorJob, store: Store, metrics: Metrics) -> list[Re
     if missing:
         found |= await _fetch(job, vectorizer, missing, entries, metrics)
     results = [found[key] for key in keys]
-    if len(widths := {floats.width(one.value) for one in results}) > 1:
-        raise backend_error(f"sent vectors of both {min(widths)} and {max(widths)} numbers")
+    if len({len(one.value) for one in results}) > 1:
+        raise backend_error("sent vectors of different lengths")
     return results
 
 

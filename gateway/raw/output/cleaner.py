@@ -5,7 +5,7 @@ from itertools import islice
 from operator import length_hint
 
 from gateway.core.errors import nan_output
-from gateway.core.events import Cause, Part, Step, Token, join_parts
+from gateway.core.events import Cause, Part, Shortcut, Step, Token, join_parts
 from gateway.core.messages import Text
 from gateway.raw.output.markers import Markers
 from gateway.raw.output.pending import PendingTokens
@@ -114,15 +114,18 @@ class Cleaner:
         parts, self._parts = self._parts, []
         return parts if len(parts) < 2 else join_parts(parts)
 
-    def only_adds(self, token: Token) -> bool:
-        """Whether it is just more of a text that has begun. If so, `note_plain` can read it."""
-        alert = self._alert
+    def pass_on(self, token: Token, shortcut: Shortcut) -> bool:
+        """Reads the token if it is just more of a text that has begun, and `shortcut` takes it."""
+        alert, text = self._alert, token.text
         if alert is None or not self._spoke or self._pending is not None:
             return False
         if token.special or token.logprob is None or token.id in self._markers.specials:
             return False
         is_within_limit = token.span == 1 and self.count < self._limit
-        return is_within_limit and token.text != "" and alert.isdisjoint(token.text)
+        if not (is_within_limit and text and alert.isdisjoint(text) and shortcut(text)):
+            return False
+        self._note_plain(text, self.count + 1)
+        return True
 
     def take_tokens(self, most: int) -> tuple[Sequence[Token], bool]:
         """Tokens whose text has all been returned or removed, and whether there are more."""
@@ -167,7 +170,7 @@ class Cleaner:
         text = "".join(pieces)
         if len(pieces) < len(tokens) or not all(pieces) or any(map(text.__contains__, alert)):
             return ""
-        self.note_plain(text, self.count + len(tokens))
+        self._note_plain(text, self.count + len(tokens))
         return text
 
     def _read_plain(self, tokens: Iterator[Token]) -> tuple[str, Token | None]:
@@ -185,10 +188,10 @@ class Cleaner:
             if self._pending is not None:
                 self._pending.tokens.append(token)
         if text:
-            self.note_plain(text, count)
+            self._note_plain(text, count)
         return text, following
 
-    def note_plain(self, text: str, count: int) -> None:
+    def _note_plain(self, text: str, count: int) -> None:
         self.count, self._spoke, self._inside_character = count, True, False
         if self._pending is not None:
             self._pending.read(len(text))

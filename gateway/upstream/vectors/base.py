@@ -9,6 +9,7 @@ from gateway.core.errors import GatewayError, backend_error
 from gateway.core.request import Json
 from gateway.core.vectors import Batch, Task
 from gateway.upstream.dialects.base import Facts, status_error
+from gateway.upstream.dialects.framing import parse_json
 
 SAMPLE = Batch(["The gateway compares 2 models by this sentence."])
 SAMPLE_PAIR = Batch(["A document."], query="A query?")
@@ -58,6 +59,10 @@ class VectorDialect(ABC):
     @abstractmethod
     def encode(self, batch: Batch) -> tuple[str, Json]:
         """The path and the body. They must not let the engine cut an input."""
+
+    def parse(self, body: bytes) -> Any:
+        """What `decode` is given."""
+        return parse_json(body)
 
     @abstractmethod
     def decode(self, batch: Batch, reply: Any, headers: Mapping[bytes, bytes]) -> Decoded:

@@ -28,7 +28,7 @@ from gateway.upstream.vectors.results import results_of
 from gateway.upstream.waits import asked_wait
 
 _CALL_CHARACTERS = 256 * 1024  # or ids. TEI takes bodies of up to 2 MB
-_CALL_NUMBERS = 64 * 1024  # in one reply, which is read in a few milliseconds
+_CALL_NUMBERS = 128 * 1024  # in one reply, which is read in a few milliseconds
 _LEAST_TO_SPREAD = 4  # inputs for each replica
 _ADDED_TOKENS = 64  # the most that an engine is taken to put around an input
 _WIDEST = 256 * 1024  # a sparse model's vector is as long as its vocabulary
@@ -215,7 +215,7 @@ class BackendVectors:
 
 def decoded(dialect: VectorDialect, batch: Batch, reply: Reply) -> Decoded:
     if reply.status == 200:
-        return dialect.decode(batch, parse_json(reply.body), reply.headers)
+        return dialect.decode(batch, dialect.parse(reply.body), reply.headers)
     raise _refusal(dialect, reply)
 
 

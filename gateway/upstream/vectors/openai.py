@@ -8,12 +8,15 @@ from gateway.core.errors import GatewayError
 from gateway.core.request import Json
 from gateway.core.vectors import Batch, not_a_number, too_long
 from gateway.upstream.dialects.base import UNWRITABLE_NAN, status_error
+from gateway.upstream.dialects.framing import parse_json
 from gateway.upstream.vectors.base import (
     Decoded,
     VectorDialect,
     in_order,
 )
 
+_BASE64 = b'"embedding":"'
+_BETWEEN_VECTORS = 4096  # bytes, at most; so a reply with lists of numbers is not searched
 _TOO_LONG = re.compile(r"maximum (?:context|model|input) length (?:is|of) (\d+)")
 
 
@@ -26,6 +29,16 @@ class OpenAiVectors(VectorDialect):
         if batch.dimensions:
             body["dimensions"] = batch.dimensions
         return f"{prefix}/embeddings", body | {"input": batch.inputs, "encoding_format": "base64"}
+
+    def parse(self, body: bytes) -> Any:
+        """Nearly all of a reply is base64, which a JSON parser would read a byte at a time."""
+        skeleton, vectors = _without_base64(body)
+        if not vectors or b"\\" in body:  # some encoders escape slashes
+            return parse_json(body)
+        reply = parse_json(skeleton)
+        for item, vector in zip(reply["data"], vectors, strict=True):
+            item["embedding"] = vector
+        return reply
 
     def decode(self, batch: Batch, reply: Any, headers: Mapping[bytes, bytes]) -> Decoded:
         usage = reply.get("usage") or {}
@@ -40,3 +53,13 @@ class OpenAiVectors(VectorDialect):
         return (
             not_a_number() if message.startswith(UNWRITABLE_NAN) else status_error(status, message)
         )
+
+
+def _without_base64(body: bytes) -> tuple[bytes, list[memoryview]]:
+    pieces, vectors, view, end = [], [], memoryview(body), 0
+    while (start := body.find(_BASE64, end, end + _BETWEEN_VECTORS)) >= 0:
+        start += len(_BASE64)
+        pieces.append(body[end:start])
+        end = body.index(b'"', start)
+        vectors.append(view[start:end])
+    return b"".join([*pieces, body[end:]]), vectors

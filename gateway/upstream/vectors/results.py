@@ -2,9 +2,10 @@
 
 import math
 import struct
-from binascii import a2b_base64
 from itertools import accumulate, pairwise
 from typing import Any
+
+from pybase64 import b64decode
 
 from gateway.core import floats
 from gateway.core.checkpoint import checkpoint
@@ -41,10 +42,9 @@ def results_of(batch: Batch, decoded: Decoded, width: int | None) -> list[Result
 
 def vector_of(value: Any) -> bytes:
     """From base64 or a list. JSON has no NaN, so most engines write null for it."""
-    checkpoint()
     if value is None:
         raise not_a_number("a null vector")
-    vector = a2b_base64(value, strict_mode=True) if type(value) is str else _packed(value)
+    vector = _packed(value) if type(value) is list else b64decode(value, validate=True)
     if not vector or len(vector) % floats.FLOAT_BYTES:
         raise ValueError
     if flaw := floats.flaw(vector):
@@ -52,9 +52,8 @@ def vector_of(value: Any) -> bytes:
     return vector
 
 
-def _packed(numbers: Any) -> bytes:
-    if type(numbers) is not list:
-        raise TypeError
+def _packed(numbers: list[Any]) -> bytes:
+    checkpoint()
     try:
         return floats.pack(numbers)
     except (struct.error, OverflowError):
