@@ -2,7 +2,6 @@
 
 import sys
 from itertools import pairwise
-from pathlib import Path
 from time import perf_counter
 
 import orjson
@@ -20,9 +19,9 @@ _PROMPT = "Count: " + ", ".join(map(str, range(1, 11))) + ","
 _KILL_AFTER = 10  # pieces of the stream
 
 
-def _engine(lab: Lab, gguf: Path) -> Process:
-    port = free_port()
-    settings = {"gguf": str(gguf), "name": MODEL, "token": KEY, "context_length": 512, "port": port}
+def start_engine(lab: Lab, context: int) -> Process:
+    port, gguf = free_port(), str(find_model(MODEL).gguf)
+    settings = {"gguf": gguf, "name": MODEL, "token": KEY, "context_length": context, "port": port}
     command = [sys.executable, "-P", child.__file__]
     return lab.start("llama.cpp", port, command, stdin=orjson.dumps(settings) + b"\n")
 
@@ -30,7 +29,7 @@ def _engine(lab: Lab, gguf: Path) -> Process:
 async def engines(lab: Lab, quick: bool) -> Findings:
     """A real engine killed in mid-answer"""
     found = Findings({"cache": "off"})
-    servers = [_engine(lab, find_model(MODEL).gguf) for _ in range(2)]
+    servers = [start_engine(lab, 512) for _ in range(2)]
     backends = [server.url for server in servers]
     gateway = lab.gateway(backends=backends, backend_token=KEY, tokenizer=MODEL, **found.settings)
     await gateway.finds(len(servers))

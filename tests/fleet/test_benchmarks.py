@@ -14,6 +14,9 @@ from benchmarks.client import Reply
 from benchmarks.cost import report, sections
 from benchmarks.fleet import faults
 from benchmarks.fleet.script import Case
+from benchmarks.routing.offline import Simulation, requests_of
+from benchmarks.routing.plan import Layout, Timetable
+from benchmarks.routing.workloads import WORKLOADS, Writer
 from gateway.core.errors import SetupError
 from gateway.local.weights import find_model
 from tests.support.gateway import REPOSITORY
@@ -96,6 +99,17 @@ def test_the_cost_benchmark_runs(benchmark, tmp_path):
     assert set(figures[sections.HIT_CPU]) == {"memory", "Redis"}
     assert figures[sections.LOADED_MEMORY]["gateway"][0] < 150
     assert len(ElementTree.parse(tmp_path / "chart.svg").findall("{*}path")) == 4
+
+
+@pytest.mark.parametrize("workload", ["shared", "agents"])
+def test_routing_halves_the_wait_of_least_connections_in_virtual_time(benchmark, workload):
+    timetable = Timetable()
+    users = [*map(requests_of, WORKLOADS[workload](Writer(1), timetable.end))]
+    one, four, blind = (
+        Simulation(Layout(gateways), timetable, blind=blind).measure(users)
+        for gateways, blind in ((1, False), (4, False), (1, True))
+    )
+    assert max(one.p90, four.p90) < blind.p90 / 2 and four.hits > 0.9 * one.hits
 
 
 def test_budgets_compare_medians_of_the_subjects_that_ran():
