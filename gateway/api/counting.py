@@ -16,7 +16,7 @@ from gateway.raw.images.prompt import counted, image_prompt
 from gateway.raw.images.rendering import Illustrated
 from gateway.raw.prepared import Prepared, prepare
 from gateway.raw.prompt import Encoder
-from gateway.resources.threads import judge_in_thread
+from gateway.resources.threads import in_thread
 
 # A prompt past the context is counted too, since that is how a client learns how much to cut.
 MAX_CHARACTERS = 2**23
@@ -52,7 +52,7 @@ async def measure_prompt(
     profile, report = replace(profile_of(model), max_input=None), exchange.report
     # With no `large_body`, any length is prepared.
     caller = Caller(name=key.name if key else "", calls=report.calls, budget=exchange.holding)
-    prepared = await judge_in_thread(prepare, request, caller, profile)
+    prepared = await in_thread(prepare, request, caller, profile)
     report.ignored = prepared.ignored
     (text,) = prepared.prompts
     if len(text) > MAX_CHARACTERS:

@@ -43,8 +43,8 @@ class Codex:
 
     def run(self, sandbox, task, knows_context):
         sandbox.link("codex", installed("node_modules/.bin/codex"))
-        told = "model_context_window = 32768\n" * knows_context
-        sandbox.write(".codex/config.toml", told + block("Codex"))
+        catalog = 'model_catalog_url = "http://127.0.0.1:8000/v1/models"\n' * knows_context
+        sandbox.write(".codex/config.toml", block("Codex") + catalog)
         quiet = ("analytics.enabled", "feedback.enabled", "check_for_update_on_startup")
         arguments = [f"--config={name}=false" for name in quiet]
         arguments += ["--skip-git-repo-check", "--sandbox=workspace-write", f"--model={self.model}"]

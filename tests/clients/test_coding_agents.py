@@ -44,6 +44,12 @@ def test_a_task_that_reads_and_writes(tmp_path, name, template):
     assert (worker.summaries, errors) == (0, [])
 
 
+def test_codex_takes_its_instructions_and_tools_from_the_catalog(tmp_path):
+    codex = CodexWithPatches()
+    codex.model = "coder"
+    assert work(tmp_path, codex, "qwen3", LARGE, notes=1, lines=3, knows_context=True)[1] == []
+
+
 def test_codex_writes_with_its_custom_tool(tmp_path):
     assert work(tmp_path, CodexWithPatches(), "gptoss", LARGE, notes=1, lines=3)[1] == []
 
@@ -73,6 +79,7 @@ def test_claude_code_takes_pings_before_an_answer_or_an_overflow(tmp_path):
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
-def test_codex_compacts_without_being_told_the_context(tmp_path, template):
-    worker, errors = work(tmp_path, Codex(), template, SMALL, notes=16, lines=120)
+@pytest.mark.parametrize("context", [SMALL, SMALL * 3 // 4])
+def test_codex_compacts_without_being_told_the_context(tmp_path, template, context):
+    worker, errors = work(tmp_path, Codex(), template, context, notes=16, lines=220)
     assert worker.summaries and not errors

@@ -76,8 +76,8 @@ def test_an_image_in_a_tools_result_on_responses(gateway):
         user("Take a screenshot."),
         {"type": "function_call", "call_id": "c1", "name": "screenshot", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "c1", "output": [picture]},
-        user(QUESTION),
+        user("What color is the screenshot: red or blue?"),
     ]
     create = gateway.openai.responses.create
     response = create(model="llamacpp", input=items, temperature=0, max_output_tokens=16)
-    assert colours_in(response.output_text) == ["blue"]
+    assert colours_in(response.output_text) == ["blue"], response.output_text

@@ -16,6 +16,7 @@ from benchmarks.fleet.abuse.bodies import (
     serial,
     strict_tool,
 )
+from benchmarks.fleet.abuse.other_routes import OTHER_ROUTES
 from benchmarks.fleet.abuse.sending import (
     LIMITED,
     Round,
@@ -142,7 +143,7 @@ TOGETHER = {
 }
 
 # These are sent only singly.
-ABUSES = TOGETHER | {
+ONLY_SINGLY = {
     "A new schema of 8,000 properties": abuse(
         at_once(CHAT, _wide_schema), 422, judged_at_once=False
     ),
@@ -155,6 +156,7 @@ ABUSES = TOGETHER | {
     ),
 }
 
+ABUSES = TOGETHER | ONLY_SINGLY | OTHER_ROUTES
 REAL_INPUTS = {
     "500 strict tools": at_once(CHAT, fresh(lambda: ordinary_tools(500))),
     "1 MB of history": at_once(CHAT, fresh(lambda: history(10**6))),

@@ -91,7 +91,8 @@ OTHER_ROUTES = {
     ),
     "Compacting 5,000 calls": abuse(
         at_once("/v1/responses/compact", fresh(lambda: _items(5000) | {"max_output_tokens": 16})),
-        200,
+        400,  # the scripted summary never ends
+        judged_at_once=False,
     ),
     "20,000 item references": abuse(
         at_once("/v1/responses", fresh(lambda: _references(20_000))), 400

@@ -13,7 +13,7 @@ from benchmarks.client import KEY
 from benchmarks.fleet.abuse import abuser
 from benchmarks.fleet.abuse.bystander import bystander, percentile
 from benchmarks.fleet.abuse.inputs import ABUSES, IMPATIENT, REAL_INPUTS, TOGETHER
-from benchmarks.fleet.abuse.other_routes import HOSTED
+from benchmarks.fleet.abuse.other_routes import HOSTED, OTHER_ROUTES
 from benchmarks.fleet.abuse.sending import ABUSER, LIMITED
 from benchmarks.fleet.findings import Findings
 from benchmarks.lab import MIB, Lab, Process
@@ -41,7 +41,8 @@ async def abuse(lab: Lab, quick: bool) -> Findings:
         for name in [] if quick else ABUSES:
             await _round(name, [name], _SINGLY_SECONDS, gateway, process, found, timed=True)
         seconds = _SINGLY_SECONDS if quick else _TOGETHER_SECONDS
-        await _round(ALL_AT_ONCE, [*TOGETHER], seconds, gateway, process, found, timed=not quick)
+        for label, names in ((ALL_AT_ONCE, TOGETHER), ("Other routes at once", OTHER_ROUTES)):
+            await _round(label, [*names], seconds, gateway, process, found, timed=not quick)
         dropped = await gateway.metric("gateway_log_lines_dropped_total")
         found.at_least("Log lines that were dropped, unread", dropped, 0 if quick else 1)
 
@@ -98,10 +99,12 @@ async def _round(
         outcomes = await asyncio.get_running_loop().run_in_executor(
             process, abuser.send, gateway.port, names, seconds
         )
-    judged = {n: one.slowest_refusal for n, one in outcomes.items() if ABUSES[n].judged_at_once}
+    refusals = {name: outcome.slowest_refusal for name, outcome in outcomes.items()}
+    judged = {name: refusals.pop(name) for name in names if _is_judged(name, len(names) == 1)}
     row = found.inputs[label] = {
         "Replies": sum(one.statuses.total() for one in outcomes.values()),
         "Slowest refusal, ms": 1000 * max(judged.values(), default=0),
+        "Slowest refusal midway, ms": 1000 * max(refusals.values(), default=0),
         "Other key's requests": seen.requests,
         "Failed": len(seen.failures),
         "Gap at p99, ms": 1000 * percentile(seen.gaps, 0.99),
@@ -120,3 +123,8 @@ async def _round(
     for figure, most in (("Gap at p99, ms", _GAP_MS), ("Slowest probe, ms", _PROBE_MS)):
         if timed and row[figure] > most:
             found.problems.append(f"{label}: {figure}: {row[figure]:.0f}, above {most}")
+
+
+def _is_judged(name: str, is_alone: bool) -> bool:
+    """Among the others, a valid request is refused only when it finds its key's memory used up."""
+    return ABUSES[name].judged_at_once and (is_alone or 200 not in ABUSES[name].statuses)

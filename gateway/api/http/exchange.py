@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import re
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -30,6 +31,7 @@ LARGE_BODY_BYTES = 64 * 1024  # work on a larger one leaves the event loop
 # Most replies are sent within this time, so they need no task to watch their client.
 _WATCH_AFTER = 0.025
 _PIECE_BYTES = 64 * 1024  # of a large reply, which is sent only as fast as it is read
+_SENT_PER_READ = 64  # bytes that are sent in the time that it takes to read one as JSON
 _REQUEST_BYTES = 16 * 1024  # what any request holds, whatever its body
 _READ_AHEAD_BYTES = 384 * 1024  # the most of a body that the server takes in unasked
 _MOST_IGNORED = 16
@@ -189,12 +191,18 @@ class Exchange:
 
     async def respond(self, status: int, body: bytes, kind: bytes = b"application/json") -> None:
         if len(body) > _PIECE_BYTES:
-            self.holding.add(len(body))
+            return await self.respond_in_pieces(status, _pieces(body), len(body), kind)
         self.close()
         await self._start(status, [(b"content-type", kind), (b"content-length", b"%d" % len(body))])
-        if len(body) > _PIECE_BYTES:
-            return await self._send_in_pieces(body, last=True)
         return await self._send({"type": "http.response.body", "body": body})
+
+    async def respond_in_pieces(
+        self, status: int, pieces: Iterable[bytes], size: int, kind: bytes = b"application/json"
+    ) -> None:
+        self.holding.add(size)
+        self.close()
+        await self._start(status, [(b"content-type", kind), (b"content-length", b"%d" % size)])
+        await self._send_in_pieces(pieces, last=True)
 
     async def respond_json(self, value: object, status: int = 200) -> None:
         await self.respond(status, orjson.dumps(value))
@@ -230,25 +238,25 @@ class Exchange:
         await asyncio.sleep(0)  # a heartbeat that was held up with it goes first
         if last:
             self.close()
-        await self._send_in_pieces(data, last)
+        await self._send_in_pieces(_pieces(data), last)
         self._mid_event, self._last_sent = False, monotonic()
         self.holding.remove(len(data))
 
-    async def _send_in_pieces(self, data: bytes, last: bool) -> None:
+    async def _send_in_pieces(self, pieces: Iterable[bytes], last: bool) -> None:
         """The server would take all of it at once, and hold it outside the memory budget."""
-        size = min(max(_PIECE_BYTES, len(data) // 6), 4 * _PIECE_BYTES)
-        for start in range(0, len(data), size):
-            piece = data[start : start + size]
-            more = not last or start + size < len(data)
-            await self._send({"type": "http.response.body", "body": piece, "more_body": more})
-            if more:
-                await take_turn(0)
+        waiting = iter(pieces)
+        piece = next(waiting)
+        for following in waiting:
+            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+            await take_turn(len(piece) // _SENT_PER_READ)
+            piece = following
+        await self._send({"type": "http.response.body", "body": piece, "more_body": not last})
 
     async def fail(self, error: GatewayError, body: object) -> None:
         if self.streaming:
             event = (self.wire and self.wire.broken(error)) or b"data: %s\n\n" % orjson.dumps(body)
             self.close()
-            return await self._send_in_pieces(b"\n\n" * self._mid_event + event, last=True)
+            return await self._send_in_pieces(_pieces(b"\n\n" * self._mid_event + event), last=True)
         if error.status == 401:
             self.reply_headers.append((b"www-authenticate", b"Bearer"))
         if error.retry_after is not None:
@@ -272,6 +280,10 @@ class Exchange:
         if adjusted := report.adjusted + report.calls.adjusted:
             headers.append((b"x-gateway-adjusted", ", ".join(adjusted).encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
 
 
 def _header_bytes(scope: Scope) -> int:

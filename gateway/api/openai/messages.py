@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from gateway.api.fields import embedded_object
 from gateway.api.http.body import List
 from gateway.config.settings import Settings
+from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, invalid, unsupported
 from gateway.core.messages import (
     Content,
@@ -77,6 +78,7 @@ def read_messages(listed: Sequence[ChatMessage], settings: Settings) -> list[Mes
         if len(given) == 2 and isinstance(content, str) and role != "tool" and role != "function":
             messages.append(Message(role, (Text(content),)))  # as most are
             continue
+        checkpoint()
         if given.get("function_call"):
             call_id = f"call_{place}"
         messages.append(_message(given, f"messages[{place}]", call_id, settings))

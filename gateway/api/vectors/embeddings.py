@@ -18,10 +18,10 @@ from gateway.core.errors import GatewayError, invalid
 from gateway.core.request import Json
 from gateway.core.vectors import Batch, Input, Result, not_a_number
 from gateway.resources.threads import take_turn
+from gateway.resources.turnstile import WHOLE_TURN
 
-_OPENING = b',{"object":"embedding","index":%d,"embedding":%s'
-_NUMBERS_AT_ONCE = 16 * 1024  # as text, they take about a millisecond
-_BASE64_AT_ONCE = 512 * 1024
+_OPENING = b'%s{"object":"embedding","index":%d,"embedding":%s'
+_PIECE_BYTES = 256 * 1024  # as numbers, they take about a millisecond to write
 _NUMBER_BYTES = {"float": 23, "base64": 6}  # in the reply
 
 
@@ -36,7 +36,8 @@ async def embeddings(service: Service, exchange: Exchange, key: Key | None) -> N
     settings = service.settings
     request, form = await read_json(exchange, settings, lambda payload: _read(payload, settings))
     results = await results_for(request, service, exchange, key)
-    await exchange.respond(200, await _reply(results, request.batch.dimensions, form, exchange))
+    pieces = await _reply(results, request.batch.dimensions, form, exchange)
+    await exchange.respond_in_pieces(200, pieces, sum(map(len, pieces)))
 
 
 def _read(payload: Json, settings: Settings) -> tuple[Asked, str]:
@@ -53,32 +54,36 @@ def _read(payload: Json, settings: Settings) -> tuple[Asked, str]:
 
 async def _reply(
     results: Sequence[Result], dimensions: int | None, form: str, exchange: Exchange
-) -> bytes:
+) -> list[bytes]:
     """It may be tens of megabytes, so it is written in pieces, with turns for others between."""
     width = floats.width(results[0].value)
     if dimensions and dimensions > width:
         raise invalid("dimensions", f"dimensions: this model's vectors have only {width}.")
     cut_to = dimensions if dimensions != width else None
-    encode: Callable[[bytes], bytes] = b64encode if form == "base64" else _as_numbers
-    at_once = _BASE64_AT_ONCE if form == "base64" and not cut_to else _NUMBERS_AT_ONCE
-    step = max(1, at_once // (cut_to or width))
-    size = len(results) * (cut_to or width) * _NUMBER_BYTES[form]
-    exchange.holding.add(size)
-    quote = b'"' if form == "base64" else b""
-    pieces, closing = [b'{"object":"list","data":['], quote + b"}"
+    each = (cut_to or width) * _NUMBER_BYTES[form]
+    step, is_slow = max(1, _PIECE_BYTES // each), form == "float" or cut_to
+    exchange.holding.add(len(results) * each)
+    pieces = []
     for start in range(0, len(results), step):
         if start:
-            await take_turn()
+            await take_turn(WHOLE_TURN if is_slow else 0)
         vectors = [one.value for one in results[start : start + step]]
         if cut_to:
             vectors = [_shortened(one, cut_to, at) for at, one in enumerate(vectors, start)]
-        for index, vector in enumerate(vectors, start):
-            pieces += _OPENING % (index, quote), encode(vector), closing
-    pieces[1] = pieces[1].removeprefix(b",")
+        pieces.append(_items(vectors, start, form))
     rest = {"model": exchange.report.model, "usage": usage_of(exchange)}
-    pieces.append(b"]," + orjson.dumps(rest).removeprefix(b"{"))
-    exchange.holding.remove(size)  # sending it counts it again
-    return b"".join(pieces)
+    pieces[-1] += b"]," + orjson.dumps(rest).removeprefix(b"{")
+    exchange.holding.remove(len(results) * each)  # sending it counts it again
+    return pieces
+
+
+def _items(vectors: list[bytes], start: int, form: str) -> bytes:
+    encode: Callable[[bytes], bytes] = b64encode if form == "base64" else _as_numbers
+    quote, parts = b'"' if form == "base64" else b"", []
+    for index, vector in enumerate(vectors, start):
+        before = b"," if index else b'{"object":"list","data":['
+        parts += [_OPENING % (before, index, quote), encode(vector), quote, b"}"]
+    return b"".join(parts)
 
 
 def _shortened(vector: bytes, dimensions: int, index: int) -> bytes:

@@ -12,6 +12,7 @@ from gateway.api.openai.responses.notes import NOTES
 from gateway.api.openai.responses.tools import SEARCH, Toolbox, function_name
 from gateway.api.openai.responses.updates import UPDATE, update_tools
 from gateway.config.settings import Settings
+from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import invalid, unsupported
 from gateway.core.messages import Message, MessagePart, Reasoning, Role, Text, ToolCall, ToolResult
 from gateway.core.request import Json
@@ -40,6 +41,7 @@ def read_items(items: Sequence[Json], toolbox: Toolbox, settings: Settings) -> l
     """Tools that the items bring are added to `toolbox`. References are passed over."""
     turns: list[_Turn] = []
     for place, item in enumerate(items):
+        checkpoint()
         for number, (role, part) in enumerate(_read(item, f"input[{place}]", toolbox, settings)):
             if not (number or (turns and turns[-1].is_continued_by(role, part))):
                 turns.append(_Turn(role))
@@ -72,8 +74,8 @@ def _read(
 ) -> Iterator[tuple[Role, MessagePart]]:
     kind = str(item.get("type") or "message")
     if is_reference(item):
-        string_at(item, "id", param)
-    elif kind == "message":
+        return
+    if kind == "message":
         if string_at(item, "role", param) not in _ROLES:
             raise invalid(f"{param}.role", f"{param}.role: should be one of {', '.join(_ROLES)}.")
         for part in content_of(item.get("content"), f"{param}.content", item["role"]):

@@ -2,6 +2,7 @@
 
 import orjson
 
+from gateway.api.fields import string_at
 from gateway.api.openai.responses.items import is_reference
 from gateway.cache.items import KeptItems
 from gateway.core.errors import GatewayError, invalid
@@ -12,11 +13,11 @@ MAX_REFERENCES = 4096
 
 def named_items(items: list[Json]) -> dict[int, str]:
     """The id at each place that holds a reference."""
-    named = {place: item["id"] for place, item in enumerate(items) if is_reference(item)}
-    if len(named) > MAX_REFERENCES:
+    places = [place for place, item in enumerate(items) if is_reference(item)]
+    if len(places) > MAX_REFERENCES:
         message = f"input: at most {MAX_REFERENCES} references are allowed. Send store: false."
         raise invalid("input", message)
-    return named
+    return {place: string_at(items[place], "id", f"input[{place}]") for place in places}
 
 
 async def fetch(named: dict[int, str], kept: KeptItems, most_bytes: int) -> dict[int, bytes]:

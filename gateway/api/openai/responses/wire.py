@@ -38,8 +38,8 @@ class ResponsesWire(Wire):
     def read(self, payload: Json, settings: Settings) -> Request:
         body = read_body(payload)
         self._payload, self._body = payload, body
-        request, toolbox = as_request(body, self.report.route, payload, settings)
         self._named = references.named_items(body.items)
+        request, toolbox = as_request(body, self.report.route, payload, settings)
         self._repeated = repeated_fields(body, request, toolbox)
         self._output = Output(toolbox.targets, self.stems, request.stream)
         return request
