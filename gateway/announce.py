@@ -6,8 +6,8 @@ import shlex
 
 from gateway.config.settings import Settings
 from gateway.core.request import Json
-from gateway.hosted.generation import HostedModel
 from gateway.hosted.generator import HostedGenerator
+from gateway.hosted.model import HostedModel
 from gateway.pipeline.job import ServedModel
 from gateway.raw.generator import RawGenerator
 from gateway.raw.model.profile import Profile

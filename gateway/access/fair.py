@@ -53,6 +53,10 @@ class FairQueue:
             self._before_latest, self._latest = self._latest, share
         return share
 
+    def is_shared(self, key_name: str) -> bool:
+        """Whether another key has called in the last minute."""
+        return self._has_rival(self._shares.get(key_name))
+
     def take(self, share: Share) -> Place | None:
         """A place, if the key can have one at once."""
         if self._contenders:
@@ -129,10 +133,12 @@ class FairQueue:
         return Place(share, advance)
 
     def _may_grow(self, share: Share) -> bool:
-        if share.held < self.size - self.size // _KEPT_FOR_OTHERS:
-            return True
+        is_within_share = share.held < self.size - self.size // _KEPT_FOR_OTHERS
+        return is_within_share or not self._has_rival(share)
+
+    def _has_rival(self, share: Share | None) -> bool:
         other = self._before_latest if share is self._latest else self._latest
-        return not other.called_at or monotonic() - other.called_at > _RECENT_SECONDS
+        return bool(other.called_at) and monotonic() - other.called_at <= _RECENT_SECONDS
 
     def _level(self, share: Share) -> None:
         """What a key used, or left unused, while it did not wait counts for a few answers at most.

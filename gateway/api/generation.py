@@ -66,7 +66,7 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
     if request.tools or exchange.body_bytes > _SMALL_BODY_BYTES:
         caller.memo = service.state.memos.of(caller.name, request.sampling.get("cache_salt"))
     if key and (request.format or request.tools):
-        caller.compiles = _compiles(service, key)
+        caller.compiles = _compiles(service, key, model)
     job = Job(request, caller, model, service.settings, report, exchange.holding, exchange.tab)
     job.keeps_answer = not request.stream or wire.keeps_items or exchange.trace is not None
     if request.stream and exchange.has_line and exchange.trace is None:
@@ -125,9 +125,9 @@ def _caller(request: Request, exchange: Exchange, key: Key | None, may_fall_back
     )
 
 
-def _compiles(service: Service, key: Key) -> CompileLimit | None:
-    """A gateway's only key can stall nobody else."""
-    if key.compile_seconds_per_minute is None or len(service.keyring.by_name) == 1:
+def _compiles(service: Service, key: Key, model: ServedModel) -> CompileLimit | None:
+    """A key that has the model to itself can stall nobody else."""
+    if key.compile_seconds_per_minute is None or not model.queue.is_shared(key.name):
         return None
     return service.state.limiter.compiles(key.name, key.compile_seconds_per_minute)
 

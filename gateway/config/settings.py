@@ -151,7 +151,7 @@ class ModelOptions(Section):
     """Seconds that a request may wait in that queue before it goes to the fallback, or gets a 429.
     Keep it below `heartbeat`, because after that a stream has already sent the status 200."""
     parallel_choices: Count = 16
-    """Choices of one request that are generated at once."""
+    """Choices of one request, or batches of its inputs, that run at once."""
 
 
 class ModelEntry(ModelOptions):
@@ -180,7 +180,7 @@ class Key(Section):
     tokens_per_minute: Count | None = None
     """Limit on prompt plus answer tokens, shared by all gateways on one Redis."""
     compile_seconds_per_minute: Count | None = 20
-    """Limit on the time for which its new formats may stall TGI, if there are other keys."""
+    """Limit on the time for which its new formats may stall TGI, while other keys use the model."""
     priority: int = 0
     """When calls wait for a model, those of the highest priority go first."""
     max_in_flight: Count | None = None
@@ -258,7 +258,7 @@ class Settings(ModelOptions):
     max_n: Count = 128
     """Largest `n`."""
     max_choices: Count = 2048
-    """Most choices in one request: prompts times `n`."""
+    """Most choices in one request (prompts times `n`), and most inputs to embed or rerank."""
     max_stops: Count = 64
     """Most stop sequences in one request."""
     max_stop_length: Count = 1024

@@ -11,7 +11,7 @@ from gateway.core.errors import BackendFault
 from gateway.diagnosis.probes import Finding, Probes, Reply
 from gateway.diagnosis.session import CHAT, Session, pooled_generator, unusable
 from gateway.diagnosis.terminal import heading, printable
-from gateway.hosted.generation import HostedModel
+from gateway.hosted.model import HostedModel
 from gateway.raw.model.profile import Profile
 from gateway.upstream.dialects.base import notices
 from gateway.upstream.vectors.calling import BackendVectors

@@ -1,23 +1,22 @@
 """One reply of a chat route: its steps in, clean deltas out."""
 
 import math
-from collections.abc import Collection
 from itertools import groupby
 
 import orjson
 
 from gateway.core.events import Delta, Deltas, Finish, Part, Step, Token, ToolCallPart
 from gateway.core.messages import Reasoning
-from gateway.core.request import Request
+from gateway.core.request import Request, Tools
 from gateway.core.trace import AttemptRecord
 from gateway.core.usage import Usage
+from gateway.hosted.model import HostedModel
 from gateway.raw.logprobs import describe
 from gateway.raw.output.cleaner import Cleaner
-from gateway.raw.output.markers import Markers
 from gateway.resources.threads import take_turn
 from gateway.upstream.dialects.openai import Calling, ChatStep, Thinking
 
-CHARACTERS_PER_TOKEN = 4  # for what the server does not count
+_CHARACTERS_PER_TOKEN = 4  # for what the server does not count
 _TOKENS_PER_TURN = 64
 
 
@@ -27,14 +26,15 @@ class Answer:
     def __init__(
         self,
         request: Request,
-        markers: Markers,
+        model: HostedModel,
         index: int,
         usage: Usage,
         record: AttemptRecord | None,
     ) -> None:
         self._request, self._index, self._usage, self._record = request, index, usage, record
         keeps_tokens = request.logprobs is not None or record is not None
-        self.cleaner = Cleaner(markers, request.stops, None, keeps_tokens)
+        self.cleaner = Cleaner(model.markers, request.stops, None, keeps_tokens)
+        self._passes_unknown = model.backends.options.on_unknown_tool == "pass"
         self._calls: dict[int, list[Calling]] = {}
         self._last: Step | None = None
         self._earlier_tokens = usage.completion_tokens  # of rejected attempts
@@ -60,8 +60,8 @@ class Answer:
                 yield delta
 
     def _count(self, tokens: list[Token], are_thoughts: bool) -> None:
-        """A piece of a stream is usually one token, and one that is long cannot be."""
-        count = sum([max(1, len(token.text) // (2 * CHARACTERS_PER_TOKEN) * 2) for token in tokens])
+        """A piece of a stream is usually one token, but a long one cannot be."""
+        count = sum([max(1, len(token.text) // _CHARACTERS_PER_TOKEN) for token in tokens])
         self._tokens += count
         self._thought_tokens += count * are_thoughts
         self._usage.completion_tokens = self._earlier_tokens + self._tokens
@@ -112,7 +112,6 @@ class Answer:
         if tools is None or finish.cause == "stop":
             return []
         calls: list[Part] = []
-        names = [function["name"] for function in tools.allowed]
         wanted = list(self._calls.values())[: None if tools.parallel else 1]
         for pieces in wanted:
             name = next((piece.name for piece in pieces if piece.name), "")
@@ -120,23 +119,28 @@ class Answer:
             is_cut = finish.cause == "length" and pieces is wanted[-1]
             if not is_cut:
                 arguments = arguments.strip() or "{}"
-            finish.problem = _problem(name, None if is_cut else arguments, names)
+            if not self._may_call(name, tools):
+                finish.problem = f"it calls {name[:128]!r}, which is not one of the tools"
+            elif not (is_cut or _is_object(arguments)):
+                finish.problem = f"the arguments of {name} are not a JSON object"
             if finish.problem:
                 return []
             calls.append(ToolCallPart(len(calls), name, arguments))
         return calls
 
+    def _may_call(self, name: str, tools: Tools) -> bool:
+        if any(function["name"] == name for function in tools.allowed):
+            return True
+        is_unknown = bool(name) and all(function["name"] != name for function in tools.offered)
+        return is_unknown and self._passes_unknown and not tools.required
+
 
 def estimated_tokens(characters: int) -> int:
-    return math.ceil(characters / CHARACTERS_PER_TOKEN)
+    return math.ceil(characters / _CHARACTERS_PER_TOKEN)
 
 
-def _problem(name: str, arguments: str | None, allowed: Collection[str]) -> str | None:
-    if name not in allowed:
-        return f"it calls {name[:128]!r}, which is not one of the tools"
+def _is_object(text: str) -> bool:
     try:
-        if arguments is None or isinstance(orjson.loads(arguments), dict):
-            return None
+        return isinstance(orjson.loads(text), dict)
     except orjson.JSONDecodeError:
-        pass
-    return f"the arguments of {name} are not a JSON object"
+        return False

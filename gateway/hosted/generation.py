@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import aclosing
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.core import large_json
@@ -25,30 +24,21 @@ from gateway.core.request import (
 )
 from gateway.core.trace import AttemptRecord
 from gateway.core.usage import UsageMeter
-from gateway.hosted.amending import Habits, plain
+from gateway.hosted.amending import plain
 from gateway.hosted.answer import Answer, estimated_tokens
 from gateway.hosted.fields import NEUTRAL, SAMPLING, chat_of, fields_of, response_format
 from gateway.hosted.history import chat_turns, with_images
+from gateway.hosted.model import HostedModel
 from gateway.media.decoding import decoded
 from gateway.media.limits import refuse_too_many
-from gateway.raw.output.markers import Markers
 from gateway.upstream.dialects.openai_errors import Objection
-from gateway.upstream.retries import Backends, Retries, conduct_of
+from gateway.upstream.retries import Retries, conduct_of
 from gateway.upstream.routing.affinity import NO_PREFIX, affinity_of, unrendered
 from gateway.upstream.sending import Dispatch
 
 _MOST_AMENDMENTS = 8  # servers name one field at a time
 _IMAGE_TOKENS = 1000  # a guess, until the server has counted
 _FOLD_EVERY = 256  # deltas
-
-
-class HostedModel(Struct, frozen=True):
-    backends: Backends
-    model_id: str  # the server's name for it
-    context: int | None
-    fingerprint: str
-    markers: Markers
-    habits: Habits
 
 
 class HostedGeneration:
@@ -141,7 +131,7 @@ class HostedGeneration:
 
     async def _try(self, body: Json, attempt: Attempt, retries: Retries) -> Deltas:
         usage, record = self._meter.running(attempt.index), self._new_record(attempt)
-        answer = Answer(self._request, self._model.markers, attempt.index, usage, record)
+        answer = Answer(self._request, self._model, attempt.index, usage, record)
         usage.prompt_tokens = self.extent(0).prompt_tokens
         async with aclosing(self._send(body, attempt, retries, record)) as steps:
             async for step in steps:

@@ -1,18 +1,13 @@
 """One model on OpenAI-compatible servers."""
 
-import hashlib
-
-import orjson
-
 from gateway.config.settings import ModelOptions
 from gateway.core.caller import Caller
 from gateway.core.generator import Generator
 from gateway.core.request import Request
 from gateway.core.usage import UsageMeter
 from gateway.core.vectors import Task
-from gateway.hosted.amending import Habits
-from gateway.hosted.generation import HostedGeneration, HostedModel
-from gateway.raw.output.markers import Markers
+from gateway.hosted.generation import HostedGeneration
+from gateway.hosted.model import HostedModel, hosted_model
 from gateway.telemetry.metrics import Metrics
 from gateway.upstream.dialects.base import Facts
 from gateway.upstream.pooled import PooledGenerator
@@ -61,19 +56,8 @@ class HostedGenerator(PooledGenerator):
 
     def _learn(self, replica: Replica) -> None:
         assert replica.dialect is not None
-        options, backends = self.options, self._backends_like(replica)
+        backends = self._backends_like(replica)
         facts = self._facts = replica.dialect.facts
-        identity = [
-            *(options.name, *backends.identity, options.end_markers, options.on_empty),
-            *(options.defaults.model_dump(exclude_none=True), options.template_inputs),
-        ]
-        self._model = HostedModel(
-            backends,
-            facts.model_id,
-            min(filter(None, (options.context_length, facts.context)), default=None),
-            hashlib.sha256(orjson.dumps(identity)).hexdigest(),
-            Markers(options.end_markers),
-            Habits(options.clamp_max_tokens),
-        )
+        self._model = hosted_model(backends, facts)
         # Trying a route may cost money, so the server is left to refuse what it does not do.
         self._vectors = BackendVectors(backends, HostedVectors(facts), Abilities(ALL_TASKS))

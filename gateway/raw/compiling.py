@@ -11,11 +11,8 @@ from gateway.resources.threads import in_thread, judge_in_thread
 
 
 async def constraint_for(prepared: Prepared, format: Format) -> Json:
-    limit, model, dialect = (
-        prepared.caller.compiles,
-        prepared.profile.name,
-        prepared.profile.dialect,
-    )
+    limit = prepared.caller.compiles
+    model, dialect = prepared.profile.name, prepared.profile.dialect
     if not (limit and dialect.can.stalls_to_compile):
         return await in_thread(dialect.constraint, format)
     source = await judge_in_thread(lambda: _digest(model, format.regex or text_of(format)))
@@ -32,11 +29,8 @@ async def constraint_for(prepared: Prepared, format: Format) -> Json:
 
 async def constraint_after(prepared: Prepared, format: Format, written: str) -> Json | None:
     """The grammar for the rest of an answer counts as much as that for the whole."""
-    limit, model, dialect = (
-        prepared.caller.compiles,
-        prepared.profile.name,
-        prepared.profile.dialect,
-    )
+    limit = prepared.caller.compiles
+    model, dialect = prepared.profile.name, prepared.profile.dialect
     constraint = await in_thread(dialect.constraint_after, format, written)
     if constraint and limit and dialect.can.stalls_to_compile:
         seconds = await in_thread(dialect.stall_seconds, format)

@@ -38,7 +38,7 @@ def fleet():
     own = {
         "hosted": {"backends": f"{backends['hosted'].url}/v1", "backend_token": "sk-upstream"},
         "gemini": {"backends": f"{backends['gemini'].url}/v1beta/openai/", "backend_model": "b"},
-        "unlisted": {"backend_model": "c", "end_markers": ["<|end|>"]},
+        "unlisted": {"backend_model": "c", "end_markers": ["<|end|>"], "on_unknown_tool": "pass"},
         "raw": {"dialect": None, "fallback": "hosted", "retries": 0},
     }
     models = {
@@ -155,6 +155,12 @@ def test_a_wrong_or_missing_call_is_never_a_200(hosted, delta):
     answer = hosted.chat(tools=TOOLS, tool_choice=forced, temperature=0)
     assert answer.failure == (422, "format_violation")
     assert hosted.backend.calls[0]["tools"] == TOOLS[1:]
+
+
+def test_an_unknown_tool_can_be_passed_on(fleet):
+    fleet["unlisted"].backend.play(said(calling("{}", "rm")))
+    assert calls_of(with_tools(fleet["unlisted"], stream=False)) == [("rm", "{}")]
+    fleet["unlisted"].backend.reset()
 
 
 def test_an_anthropic_history_with_thoughts_calls_and_images(hosted):

@@ -20,8 +20,9 @@ from tests.real.encoders import (
     own_vectors,
     with_torch,
 )
+from tests.real.test_manual import ADDRESS, commands
 from tests.support.answers import error_of
-from tests.support.gateway import run_gateway
+from tests.support.gateway import REPOSITORY, run_gateway
 from tests.support.served import CHAT, NO_CACHE, user
 from tests.support.weights import EMBEDDER, RERANKER, real_weights
 
@@ -194,3 +195,9 @@ def test_other_architectures_poolings_and_activations(reranker, tmp_path):
             else:
                 for query, own in zip(SEARCHES, own_scores(folder), strict=True):
                     assert scores(gateway, query, name) == pytest.approx(own, abs=0.001)
+
+
+@pytest.mark.parametrize("words", commands("curl ", [REPOSITORY / "docs/vectors.md"]), ids=" ".join)
+def test_the_manuals_examples(gateway, words):
+    reply = gateway.http.post(words[1].removeprefix(ADDRESS), content=words[-1])
+    assert reply.status_code == 200, reply.text

@@ -18,6 +18,8 @@ from tests.support.programs import program
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 # These have tests of their own, with a cluster, a harness and a shell.
 GENERAL = [page for page in PAGES if page.stem not in ("deployment", "evaluation", "runbook")]
+# The examples of these need other models than the default one.
+FOR_CHAT = [page for page in GENERAL if page.stem not in ("vectors", "images")]
 ADDRESS = "http://127.0.0.1:8000"
 
 
@@ -26,8 +28,8 @@ def blocks(language, pages=GENERAL):
     return [block for page in pages for block in pattern.findall(page.read_text())]
 
 
-def commands(start):
-    lines = "".join(blocks("sh")).replace("\\\n", "").splitlines()
+def commands(start, pages=GENERAL):
+    lines = "".join(blocks("sh", pages)).replace("\\\n", "").splitlines()
     found = [shlex.split(line, comments=True) for line in lines if line.startswith(start)]
     assert found
     return found
@@ -39,14 +41,14 @@ def local(real_model):
         yield gateway
 
 
-@pytest.mark.parametrize("words", commands("curl "), ids=" ".join)
+@pytest.mark.parametrize("words", commands("curl ", FOR_CHAT), ids=" ".join)
 def test_curl_lines(local, words):
     arguments = [word.replace(ADDRESS, local.url) for word in words[1:]]
     reply = subprocess.check_output([program("curl"), "--fail-with-body", "-s", *arguments])
     assert json.loads(reply.rpartition(b"\r\n\r\n")[2])
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[-1])
+@pytest.mark.parametrize("code", blocks("python", FOR_CHAT), ids=lambda code: code.splitlines()[-1])
 def test_python_examples(local, code):
     code = code.replace(ADDRESS, local.url)
     assert re.search("8|Oslo", subprocess.check_output([sys.executable, "-c", code], text=True))

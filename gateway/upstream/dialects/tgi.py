@@ -66,6 +66,7 @@ class Tgi(Dialect):
             prompt_logprobs=True,
             regex=version >= (1, 4, 1),  # earlier versions drop a grammar in silence
             json_schema=version >= (1, 4, 1),
+            stalls_to_compile=True,
             adapters=version >= (2, 1, 0),
             images=version >= (2, 0, 0),
             counts_images=True,
