@@ -91,12 +91,15 @@ class _Connection(tgi.Backend):
         else:
             ids, record = tgi.vocabulary().encode(rendered(request["messages"])), _chat_record
             tokens = request.get("max_tokens") or request["max_completion_tokens"]
+        # An answer that moved here from a replica that was killed has its first word already.
+        written = int(ids[-1] == words()[answer(1)[0]])
+        first, *rest = answer(written + tokens)[written:]
 
         def begin(call: Call) -> None:
-            self._send(tgi.event(record(call, answer(tokens)[:1], False)))
+            self._send(tgi.event(record(call, [first], False)))
 
         def end(call: Call) -> None:
-            self._send(tgi.event(record(call, answer(tokens)[1:], True)), b"data: [DONE]\n\n", b"")
+            self._send(tgi.event(record(call, rest, True)), b"data: [DONE]\n\n", b"")
 
         self.socket.write(tgi.STREAM_HEAD)
         call = Call(len(ids), tokens, blocks_with_answer(ids, tokens), begin, end)
