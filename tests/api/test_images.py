@@ -15,6 +15,7 @@ from tests.support.backends.tgi import Tgi
 from tests.support.backends.vllm import Vllm
 from tests.support.model import FILENAME, chatml, tiny_model
 from tests.support.pictures import data_url, encoded, image_block, image_part
+from tests.support.responses import respond
 from tests.support.served import PLAIN, serve_many, user
 
 # The tiny model has no token for an image, so another special token stands in.
@@ -123,6 +124,14 @@ def test_a_tools_image_reaches_the_model_on_messages(fleet):
     body = {"model": "sglang", "messages": messages, "max_tokens": 9}
     assert served.gateway.http.post("/v1/messages", json=body).status_code == 200
     assert served.backend.call.body["image_data"] == [BLUE]
+
+
+def test_open_responses_case_with_an_image(fleet, stream):
+    served = fleet["llamacpp"]
+    content = [{"type": "input_text", "text": "What?"}, {"type": "input_image", "image_url": RED}]
+    response = respond(served, stream, input=[{"type": "message", **user(content)}])
+    assert response["status"] == "completed" and response["output"]
+    assert served.backend.prompt["multimodal_data"] == [encoded("red")]
 
 
 @pytest.mark.parametrize("format", ["JPEG", "GIF", "WEBP"])
