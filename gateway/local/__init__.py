@@ -64,7 +64,7 @@ def _purpose(model: LocalWeights, context_length: int) -> dict[str, Any]:
         return {"context_length": encoder.length, "pooling": encoder.pooling, "front": front}
     if pooled := pooling_of(model.gguf):
         context_length = min(context_length, pooled.length or context_length)
-    return {"context_length": context_length, "pooling": pooled and pooled.pooling, "front": None}
+    return {"context_length": context_length, "pooling": pooled and pooled.pooling}
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def _threads() -> int:
 
 
 def _load(
-    gguf: str, name: str, token: str, context_length: int, port: int, pooling: str | None
+    gguf: str, name: str, token: str, context_length: int, port: int, pooling: str | None = None
 ) -> Any:
     import xllamacpp
 
@@ -87,7 +87,7 @@ def main() -> None:
     watcher = threading.Thread(target=_end_with_parent, daemon=True)
     watcher.start()
     try:
-        if front := settings.pop("front"):
+        if front := settings.pop("front", None):
             return _serve_with_front(settings, **front)
         server = _load(**settings)
     except (ImportError, RuntimeError) as error:

@@ -9,10 +9,23 @@ from gateway.access.fair import Place, Share
 from gateway.access.places import Tenant
 from gateway.core.errors import BackendFault, GatewayError
 from gateway.core.events import Deltas
-from gateway.pipeline.job import ChoiceJob, Stage
+from gateway.pipeline.job import ChoiceJob, ServedModel, Stage
 from gateway.telemetry.metrics import Metrics
 
 _UNREAD = "This stream was not read while others waited for the model. Read it faster."
+
+
+async def wait_for_place(
+    model: ServedModel, share: Share, patience: float, metrics: Metrics
+) -> Place:
+    model.places.keep_looking(lambda: model.generator.places)
+    try:
+        with metrics.calls_waiting(model.name).track_inprogress():
+            async with asyncio.timeout(patience):
+                return await model.places.wait(share)
+    except TimeoutError:
+        message = f"The model was busy with other requests for {patience:.3g} s. Try again."
+        raise BackendFault("backend_timeout", message, "no place came free") from None
 
 
 class TakePlace:
@@ -56,14 +69,8 @@ class TakePlace:
         patience = choice.attempt.deadline - since
         if job.request.stream:
             patience = min(patience, model.options.first_token_timeout)
-        model.places.keep_looking(lambda: model.generator.places)
         try:
-            with self._metrics.calls_waiting(model.name).track_inprogress():
-                async with asyncio.timeout(patience):
-                    return await model.places.wait(share)
-        except TimeoutError:
-            message = f"The model was busy with other requests for {patience:.3g} s. Try again."
-            raise BackendFault("backend_timeout", message, "no place came free") from None
+            return await wait_for_place(model, share, patience, self._metrics)
         finally:
             # Choices wait side by side, so the time that they share counts once.
             now = monotonic()

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from gateway.access.fair import Place, Share
 from gateway.access.queue import model_is_full
-from gateway.core.errors import BackendFault, GatewayError
+from gateway.core.errors import GatewayError
 from gateway.core.garbage import detached, drop_frames
 from gateway.core.vectors import BadInput, Batch, Result, Vectorizer
+from gateway.pipeline.placing import wait_for_place
 from gateway.pipeline.vectors.caching import Entries
 from gateway.pipeline.vectors.job import VectorJob
 from gateway.telemetry.metrics import Metrics
@@ -122,15 +123,8 @@ class Fetching:
 
     async def _wait_for_place(self, share: Share) -> Place:
         model, since = self._job.model, monotonic()
-        patience = model.options.total_timeout
-        model.places.keep_looking(lambda: model.generator.places)
         try:
-            with self._metrics.calls_waiting(model.name).track_inprogress():
-                async with asyncio.timeout(patience):
-                    return await model.places.wait(share)
-        except TimeoutError:
-            message = f"The model was busy with other requests for {patience:.3g} s. Try again."
-            raise BackendFault("backend_timeout", message, "no place came free") from None
+            return await wait_for_place(model, share, model.options.total_timeout, self._metrics)
         finally:
             # Calls wait side by side, so the time that they share counts once.
             now = monotonic()
