@@ -6,7 +6,8 @@ from gateway.telemetry.report import Report
 
 _FIRST_GUESS = 50  # tokens a second, until the model has finished an answer
 _TELLING_TOKENS = 16  # a shorter answer's time is mostly its prompt's
-_SMOOTHING = 0.1
+_SMOOTHING = 0.2
+_SAMPLED = 7  # one answer in so many
 _WATCHED_FOR_EACH, _MOST_WATCHED = 32, 1024  # requests
 
 
@@ -16,6 +17,7 @@ class Abandoning:
     def __init__(self) -> None:
         self._paces: dict[str, float] = {}  # each model's tokens a second
         self._to_watch: dict[str, int] = {}  # how many of each key's next requests
+        self._answers = 0
 
     def watches(self, key_name: str) -> bool:
         """Asked once for each unstreamed request."""
@@ -24,6 +26,9 @@ class Abandoning:
         return bool(left)
 
     def note_answer(self, report: Report) -> None:
+        self._answers += 1
+        if report.model in self._paces and self._answers % _SAMPLED:
+            return
         notes, tokens = report.calls.notes, report.usage.completion_tokens
         if tokens >= _TELLING_TOKENS and len(notes) == 1:
             pace = tokens / max(0.001, (notes[0].ended or monotonic()) - notes[0].started)

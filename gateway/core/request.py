@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
@@ -15,6 +16,7 @@ Json = dict[str, Any]
 # Dividing logits by less than this overflows float16, and the backend then samples from NaN.
 GREEDY_BELOW = 0.01
 _FEW = 64  # messages, calls and results
+_PARTS = attrgetter("parts")
 
 
 class Format(Struct, frozen=True):
@@ -80,7 +82,7 @@ class Chat(Struct, frozen=True, dict=True):
     def is_long(self) -> bool:
         """Rendering it may be slow even if its body is small: some templates are quadratic."""
         messages = self.messages
-        return len(messages) > _FEW or sum([len(one.parts) for one in messages]) > _FEW
+        return len(messages) > _FEW or sum(map(len, map(_PARTS, messages))) > _FEW
 
 
 RawPrompt = str | list[int]

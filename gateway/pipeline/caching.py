@@ -81,6 +81,7 @@ class Cache:
                 await self._store.set(key, entry, ttl)
 
         def landed(pump: asyncio.Task[None]) -> None:
+            flight.land()
             self._pumps.discard(pump)
             if self._flights.get(key) is flight:
                 del self._flights[key]

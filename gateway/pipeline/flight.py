@@ -57,11 +57,13 @@ class Flight:
     def start(
         self, source: Deltas, store: Callable[[list[Delta]], Awaitable[None]]
     ) -> asyncio.Task[None]:
+        """The caller must call `land` when the task is done."""
         self._task = self._loop.create_task(self._pump(source, store))
-        holding = self._holding
-        holding.share()
-        self._task.add_done_callback(lambda _: holding.release())
+        self._holding.share()
         return self._task
+
+    def land(self) -> None:
+        self._holding.release()
 
     def pass_on(self, text: str) -> bool:
         """The source's shortcut. It is open while there is one reader, who waits for more."""

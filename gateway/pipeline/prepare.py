@@ -67,8 +67,7 @@ def _plan(job: Job) -> Plan:
 def _key(job: Job, generation: Generation) -> str | None:
     """None if the model's policy keeps the answer out of the cache."""
     policy, sampling = job.model.options.cache, generation.sampling
-    repeatable = sampling.greedy or sampling.seed is not None
-    if policy == "off" or (policy != "all" and not repeatable):
+    if policy == "off" or (policy != "all" and sampling.seed is None and not sampling.greedy):
         return None
     model, version = generation.fingerprint, job.model.options.cache_version
     if version is not None:

@@ -21,26 +21,24 @@ _STATUS_LINES = {
 
 
 class Cycle:
-    # What most requests never change.
-    left = False
-    more_body = True
-    on_leaving: Callable[[], None] | None = None
-    expects_continue = False
-    is_receiving = False  # its handler waits for the body, and takes what comes in the next turn
-    _arrival: asyncio.Event | None = None  # made when `receive` first has to wait
-    _unreceived = 0  # bytes
-    _has_news = _started = _complete = _chunked = _bodiless = False
-    _head = b""  # waits for the body's first bytes, so that both go in one packet
-
     def __init__(
         self, transport: asyncio.Transport, flow: Flow, server: ServerState, keep_alive: bool
     ) -> None:
         self._transport, self._flow, self._server = transport, flow, server
         self.keep_alive = keep_alive
+        self.left = self.expects_continue = False
+        self.more_body = True
+        self.is_receiving = False  # its handler waits for the body, and takes it in the next turn
+        self.on_leaving: Callable[[], None] | None = None
+        self._on_complete: Callable[[], None] | None = None
+        self._arrival: asyncio.Event | None = None  # made when `receive` first has to wait
         self._body: list[bytes] = []
+        self._unreceived = 0  # bytes
+        self._has_news = self._started = self._complete = self._chunked = self._bodiless = False
+        self._head = b""  # waits for the body's first bytes, so that both go in one packet
 
     async def run(self, app: ASGIApp, scope: Scope, on_complete: Callable[[], None]) -> None:
-        self._on_complete: Callable[[], None] | None = on_complete
+        self._on_complete = on_complete
         self._bodiless = scope["method"] == "HEAD"
         scope[LINE] = self
         try:

@@ -59,7 +59,7 @@ async def write_choice(
                     yield delta
                 await take_turn()
                 delta = writer.read(None)
-            if writer.cleaner.cause:
+            if writer.cleaner.cause and not step.end:
                 break
             if delta is not None:
                 yield delta

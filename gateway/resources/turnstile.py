@@ -18,13 +18,13 @@ class Turnstile:
         self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
 
     async def enter(self, size: int) -> None:
-        loop, weight = asyncio.get_running_loop(), _LEAST_WEIGHT + size
+        weight = _LEAST_WEIGHT + size
         if not self._weight:
-            loop.call_soon(self._next_turn)
+            asyncio.get_running_loop().call_soon(self._next_turn)
         if self._weight < WHOLE_TURN:
             self._weight += weight
         else:
-            turn = loop.create_future()
+            turn = asyncio.get_running_loop().create_future()
             self._waiting.append((turn, weight))
             await turn
 

@@ -33,7 +33,8 @@ class Metrics:
     """
 
     def __init__(self) -> None:
-        self.tally = Tally()  # for what every request changes
+        self._is_shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ  # by several workers
+        self.tally = Tally(self._is_shared)  # for what every request changes
         self._registry = registry = CollectorRegistry(auto_describe=True)
         for collector in (GCCollector, PlatformCollector, ProcessCollector):
             collector(registry=registry)
@@ -153,7 +154,7 @@ class Metrics:
     def collect(self) -> Iterable[Metric]:
         """Every worker's series, without the withdrawn ones."""
         registry = self._registry
-        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+        if self._is_shared:
             registry = CollectorRegistry()
             multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
         for metric in registry.collect():

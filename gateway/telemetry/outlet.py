@@ -30,13 +30,14 @@ class Outlet:
         self._delay = delay
         self._lines: deque[bytes] = deque()
         self._taken = self._done = 0  # bytes
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._gave_up_at = -1  # `_done` when a flush last timed out
 
     def write(self, line: bytes) -> None:
         """The line includes its newline."""
-        with self._changed:
+        with self._lock:
             if self._taken - self._done + len(line) > _MOST_BYTES:
                 return self._count_dropped(1)
             self._taken += len(line)

@@ -1,6 +1,7 @@
 """Turns one choice's raw tokens into its clean parts, true finish reason and token count."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from operator import length_hint
 
@@ -48,7 +49,6 @@ class Cleaner:
         self.behind = False  # some of the last step is still to be cleaned
         self._markers = markers
         self._stops = Stops(stops, markers)
-        self._marker_scanners = Ender(self._stops.ends), Stripper(self._stops.stripped)
         self._limit = float("inf") if limit is None else limit
         self._pending = PendingTokens() if keep_tokens else None
         self._splitter = splitter
@@ -69,6 +69,11 @@ class Cleaner:
         self._text, self._scanned, self._span = "", 0, 0
         self._unscanned = False
         self._work = 0
+
+    @cached_property
+    def _marker_scanners(self) -> tuple[Scanner, Scanner]:
+        """Most answers never need them."""
+        return Ender(self._stops.ends), Stripper(self._stops.stripped)
 
     @property
     def empty(self) -> bool:
