@@ -16,7 +16,7 @@ from gateway.core.checkpoint import checkpoint
 T = TypeVar("T")
 
 LARGE_BYTES = 512 * 1024
-_SLICE = 256  # items of a long list that are encoded in one call
+_SLICE = 256  # items of a long list that are read or written in one call
 _DEEPEST_SPLIT = 8  # each level scans all that is below it again
 _MARK = re.compile(rb"\S")
 _NOT_FLAT = re.compile(rb'["\[{]')
@@ -45,12 +45,25 @@ def _in_pieces(data: memoryview, depth: int) -> Any:
     if kind == b"[" and depth and not _NOT_FLAT.search(data, 1):
         return _numbers(bytes(data[1:-1]))
     if kind == b"[" and depth < _DEEPEST_SPLIT:
-        return [_in_pieces(memoryview(one), depth + 1) for one in _items(data)]
+        return _list(_items(data), depth + 1)
     if kind == b"{" and depth < _DEEPEST_SPLIT:
         return {
             name: _in_pieces(memoryview(one), depth + 1) for name, one in _members(data).items()
         }
     return orjson.loads(data)
+
+
+def _list(items: list[msgspec.Raw], depth: int) -> list[Any]:
+    """Small items are read many at a time."""
+    values: list[Any] = []
+    for start in range(0, len(items), _SLICE):
+        some = items[start : start + _SLICE]
+        if sum(map(len, some)) <= LARGE_BYTES:
+            checkpoint()
+            values += orjson.loads(b"[%s]" % b",".join(some))
+        else:
+            values += [_in_pieces(memoryview(one), depth) for one in some]
+    return values
 
 
 def _numbers(listed: bytes) -> list[Any]:
