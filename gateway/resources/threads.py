@@ -22,7 +22,7 @@ _NEW_SEATS, _LONG_SEATS = 2, 3  # a key has them twice: to judge requests, and t
 _THREADS = 40
 _JUDGING_WEIGHT = 1 / 16  # of the CPU that such a job has had
 _LONG_SECONDS = 0.02
-_SLICE_SECONDS = 0.003
+_SLICE_SECONDS, _JUDGING_SLICE_SECONDS = 0.003, 0.010
 _PAUSE_SECONDS = 4 * _SLICE_SECONDS  # after a slice, for each job that has had less
 
 
@@ -49,7 +49,7 @@ class Lane:
     ) -> T:
         seats = self._judging if judges else self._working
         await seats.for_new.acquire()
-        loop, job = asyncio.get_running_loop(), _Job(self, _JUDGING_WEIGHT if judges else 1)
+        loop, job = asyncio.get_running_loop(), _Job(self, judges)
         self.jobs += (job,)
         watched = partial(run_until, job.abandoned, partial(work, *arguments), job.pace)
         result = loop.run_in_executor(self._threads, copy_context().run, watched)
@@ -106,10 +106,12 @@ class _Seats:
 class _Job:
     """Of a key's jobs, those that have had the least CPU run most."""
 
-    def __init__(self, lane: Lane, weight: float) -> None:
+    def __init__(self, lane: Lane, judges: bool) -> None:
         self.abandoned = threading.Event()
         self.had = 0.0  # seconds of CPU, times its weight
-        self._lane, self._weight = lane, weight
+        self._lane = lane
+        self._weight = _JUDGING_WEIGHT if judges else 1
+        self._slice_seconds = _JUDGING_SLICE_SECONDS if judges else _SLICE_SECONDS
         self._began: float | None = None  # on its thread's clock
         self._slice_ends = 0.0
 
@@ -125,7 +127,7 @@ class _Job:
             behind = sum(one.had < self.had / 2 for one in self._lane.jobs)
             self.abandoned.wait(behind * _PAUSE_SECONDS)
             self._lane.pulse.give_way()
-        self._slice_ends = monotonic() + _SLICE_SECONDS
+        self._slice_ends = monotonic() + self._slice_seconds
 
 
 class Workshop:

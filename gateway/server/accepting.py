@@ -7,7 +7,6 @@ It also puts no bound on unfinished TLS handshakes.
 import asyncio
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn
 
 from gateway.core.garbage import drop_frames
@@ -25,7 +24,7 @@ async def accept(
     handshake_seconds: Callable[[], float],
 ) -> NoReturn:
     """Past the bound, the handshake that has taken longest is dropped. A new one always fits."""
-    loop = asyncio.get_running_loop()
+    loop, failed = asyncio.get_running_loop(), asyncio.Event()
     unfinished: dict[asyncio.Task[None], None] = {}
 
     async def connect(client: socket.socket) -> None:
@@ -38,31 +37,33 @@ async def accept(
         except (OSError, asyncio.CancelledError) as error:  # the transport has closed the socket
             drop_frames(error)
 
-    most = _HANDSHAKES_PER_TURN if certificate else _PER_TURN
+    def take_arrivals() -> None:
+        try:
+            for _ in range(_HANDSHAKES_PER_TURN if certificate else _PER_TURN):
+                start(listener.accept()[0])
+        except (BlockingIOError, ConnectionAbortedError):  # nobody else is waiting
+            pass
+        except OSError:  # as when no file descriptor is left
+            loop.remove_reader(listener)
+            failed.set()
+
+    def start(client: socket.socket) -> None:
+        if certificate and len(unfinished) >= _MOST_UNFINISHED:
+            oldest = next(iter(unfinished))
+            del unfinished[oldest]
+            oldest.cancel()
+        task = asyncio.create_task(connect(client))
+        unfinished[task] = None
+        task.add_done_callback(lambda done: unfinished.pop(done, None))
+
     listener.setblocking(False)
     try:
         while True:
-            for client in await _arrivals(listener, most):
-                if certificate and len(unfinished) >= _MOST_UNFINISHED:
-                    oldest = next(iter(unfinished))
-                    del unfinished[oldest]
-                    oldest.cancel()
-                task = asyncio.create_task(connect(client))
-                unfinished[task] = None
-                task.add_done_callback(lambda done: unfinished.pop(done, None))
+            loop.add_reader(listener, take_arrivals)
+            await failed.wait()
+            failed.clear()
+            await asyncio.sleep(_PAUSE_SECONDS)
     finally:
+        loop.remove_reader(listener)
         for task in unfinished:
             task.cancel()
-
-
-async def _arrivals(listener: socket.socket, most: int) -> list[socket.socket]:
-    try:
-        clients = [(await asyncio.get_running_loop().sock_accept(listener))[0]]
-    except OSError as error:  # as when no file descriptor is left
-        drop_frames(error)
-        await asyncio.sleep(_PAUSE_SECONDS)
-        return []
-    with suppress(OSError):  # nobody else is waiting
-        while len(clients) < most:
-            clients.append(listener.accept()[0])
-    return clients
