@@ -37,12 +37,13 @@ embedder = OpenAILikeEmbedding("embed", embed_batch_size=100, **client)
 llm = OpenAILike(model="chat", is_chat_model=True, temperature=0, max_tokens=24, **client)
 documents = [Document(text=passage) for passage in passages]
 index = VectorStoreIndex.from_documents(documents, embed_model=embedder)
-engine = index.as_query_engine(llm=llm, similarity_top_k=3)
-replies = [engine.query(question) for question in questions]
+retriever = index.as_retriever(similarity_top_k=3)
+# So small a model cannot choose between passages that differ by a word, so it gets the best.
+engine = index.as_query_engine(llm=llm, similarity_top_k=1)
 print(json.dumps({
     "indexed": len(index.vector_store.data.embedding_dict),
-    "found": [[one.text for one in reply.source_nodes] for reply in replies],
-    "answers": [str(reply) for reply in replies],
+    "found": [[one.text for one in retriever.retrieve(question)] for question in questions],
+    "answers": [str(engine.query(question)) for question in questions],
 }))
 """
 
