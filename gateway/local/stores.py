@@ -1,6 +1,5 @@
 """Where a model's files are: a folder, or a Hub repository and its copy in the Hub's cache."""
 
-import glob
 import hashlib
 import sys
 from collections.abc import Sequence
@@ -77,14 +76,20 @@ class Repository:
             return Path(str(cached[0]).removesuffix(files[0]))
         print(f"Downloading {', '.join(missing)} from {self.name}", file=sys.stderr)
         try:
-            # Download by branch, not by commit. Only then does the cache record which commit the
-            # branch is at, which an offline start needs.
-            folder = huggingface_hub.snapshot_download(
-                self.name, allow_patterns=[glob.escape(file) for file in files]
-            )
+            # The first comes by branch. Only then does the cache record which commit the branch
+            # is at, which an offline start needs. A mirror's listing may name another commit.
+            folder = self._download(files[0], None)
+            self.revision = folder.name
+            for file in files[1:]:
+                self._download(file, self.revision)
         except Exception as error:
             raise self._refusal(error) from None
-        return Path(folder)
+        return folder
+
+    def _download(self, file: str, revision: str | None) -> Path:
+        """Gives the folder of the commit that the file came from."""
+        path = huggingface_hub.hf_hub_download(self.name, file, revision=revision)
+        return Path(path).parents[file.count("/")]
 
     def _cached_snapshot(self) -> Path | None:
         try:

@@ -4,12 +4,11 @@ import json
 import shutil
 import struct
 from contextlib import closing
-from pathlib import Path
 
 import gguf
-from huggingface_hub import snapshot_download
 
 from gateway.local.llama import write_llama
+from gateway.local.stores import Repository
 from gateway.local.tensors import Tensor, as_it_is, stored_tensors, write_file
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -18,7 +17,10 @@ _TEXT = "model.text_model."
 
 def write(folder):
     """Gives the model's own folder, its language model, and its projector."""
-    source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    hub = Repository(MODEL)
+    source = hub.fetch(
+        [one for one in hub.files if one.endswith((".json", ".txt", ".safetensors"))]
+    )
     config = json.loads((source / "config.json").read_text())
     text = _as_llama(source, config, folder / "text")
     write_llama(text, folder / "text.gguf")

@@ -39,7 +39,7 @@ except SetupError as error:
 
 
 class HubHandler(BaseHTTPRequestHandler):
-    """The Hub's routes for a repository's commit, its tree and its files."""
+    """The Hub's routes for a repository's listing and its files."""
 
     def do_GET(self):
         steps = unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/")[1:]
@@ -50,13 +50,10 @@ class HubHandler(BaseHTTPRequestHandler):
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         if route == ["resolve"]:
             return self.send_file(name, "/".join(steps[4:]), commit)
-        if route == ["tree"]:
-            body = [
-                {"type": "file", "path": path, "size": len(data), "oid": etag(path, data)}
-                for path, data in files.items()
-            ]
-        else:
-            body = {"id": name, "sha": commit, "siblings": [{"rfilename": f} for f in files]}
+        if route:
+            return self.reply(404, b"", {})
+        listed = self.server.listed_commit or commit
+        body = {"id": name, "sha": listed, "siblings": [{"rfilename": f} for f in files]}
         return self.reply(200, json.dumps(body).encode(), {})
 
     do_HEAD = do_GET
@@ -89,7 +86,7 @@ def etag(path, data):
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.repositories = {"acme/m-GGUF": dict.fromkeys(QUANTISED + SPLIT, b"GGUF")}
-        server.downloads = []
+        server.downloads, server.listed_commit = [], None
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()
@@ -223,6 +220,16 @@ def test_a_repository_is_converted_once_and_then_works_offline(find, hub, tiny):
     hub.server_close()
     assert find("acme/tiny") == quiet
     assert "Check the network" in find("acme/m-GGUF")["error"]
+
+
+def test_a_mirror_may_list_another_commit_than_its_files_have(find, hub, tiny):
+    hub.repositories["acme/tiny"], hub.listed_commit = contents(tiny), "0" * 40
+    first = find("acme/tiny")
+    downloads = [*hub.downloads]
+    for again in (find("acme/tiny"), find("acme/tiny", HF_HUB_OFFLINE="1")):
+        assert again["gguf"] == first["gguf"]
+        assert "Converting" not in again["said"]
+    assert hub.downloads == downloads
 
 
 def test_a_new_revision_is_converted_again(find, hub, tiny):
