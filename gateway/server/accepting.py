@@ -65,5 +65,8 @@ async def accept(
             await asyncio.sleep(_PAUSE_SECONDS)
     finally:
         loop.remove_reader(listener)
-        for task in unfinished:
-            task.cancel()
+        # A plain one is ready in two turns. Cancelled, it would close unknown to its protocol.
+        if certificate:
+            for task in unfinished:
+                task.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
