@@ -41,29 +41,24 @@ class MemoryStore:
 
     async def set(self, key: str, value: bytes, ttl: float) -> None:
         # The copy sheds the encoder's spare room, which can be half as much again.
-        self._put(key, bytes(memoryview(value)), monotonic() + ttl)
-
-    def _put(self, key: str, value: bytes, expires: float) -> None:
-        if key in self._entries:
-            self._drop(key)
-        size = len(value) + self._ENTRY_OVERHEAD
-        if size > self._max_bytes:
-            return
-        while self._free < size:
-            self._drop(next(iter(self._entries)))
-        self._entries[key] = expires, value
-        self._free -= size
+        await self.set_many({key: bytes(memoryview(value))}, ttl)
 
     async def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
-        return [await self.get(key) if key in self._entries else None for key in keys]
+        if self._entries.keys().isdisjoint(keys):
+            return [None] * len(keys)
+        return [await self.get(key) for key in keys]
 
     async def set_many(self, entries: Mapping[str, bytes], ttl: float) -> None:
-        expires = monotonic() + ttl
+        kept, overhead, expires = self._entries, self._ENTRY_OVERHEAD, monotonic() + ttl
         for key, value in entries.items():
-            self._put(key, value, expires)
-
-    def _drop(self, key: str) -> None:
-        self._free += len(self._entries.pop(key)[1]) + self._ENTRY_OVERHEAD
+            if key in kept:
+                self._free += len(kept.pop(key)[1]) + overhead
+            if (size := len(value) + overhead) <= self._max_bytes:
+                kept[key] = expires, value
+                self._free -= size
+        while self._free < 0:
+            _, (_, oldest) = kept.popitem(last=False)
+            self._free += len(oldest) + overhead
 
 
 class RedisStore:

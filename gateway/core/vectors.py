@@ -1,6 +1,7 @@
 """The seam for embeddings and rerank: each input gives one vector or one score."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -51,6 +52,10 @@ class Result(Struct, gc=False):
     tokens: int
 
 
+def tokens_of(results: Sequence[Result]) -> int:
+    return sum(map(attrgetter("tokens"), results))
+
+
 class BadInput(GatewayError):
     """The fault of one input. Its message lacks a subject, since only the request can name it."""
 
@@ -74,8 +79,14 @@ class Vectorizer(Protocol):
     def accept(self, request: Batch) -> None:
         """Refuses what the model cannot do."""
 
+    def value_bytes(self, request: Batch) -> int:
+        """Of one result. It is a guess while the model's width is not known."""
+
+    def call_bytes(self, request: Batch) -> int:
+        """The most memory that one of its calls takes while it runs."""
+
     def divide(self, request: Batch) -> list[range]:
-        """Which of the inputs go into each call."""
+        """Which of the inputs go into each call, in the order in which to make them."""
 
     async def begin(self, request: Batch, calls: int, caller: Caller) -> int:
         """Comes before a request's calls. Gives how many must succeed before the rest start."""

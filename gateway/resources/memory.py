@@ -7,6 +7,7 @@ from gateway.core.errors import GatewayError
 # An account holds at most this many times what is left free. So one alone can take two thirds of
 # the budget, and however many fill it, the large ones are refused before the small ones.
 _HELD_PER_FREE = 2
+_FREE_PER_HELD_IN_PLENTY = 4
 _BLOCK = 48 * 1024
 _NEARLY = 0.95
 _FOR_GROWTH = 16  # one part in so many of the budget
@@ -73,10 +74,6 @@ class Holding:
         """How much more it could hold if it were alone."""
         return self._budget * _HELD_PER_FREE // (_HELD_PER_FREE + 1) - self.held
 
-    def check(self, size: int) -> None:
-        """Raises unless so many more bytes fit now."""
-        self._check(size, self._spoken_for())
-
     def expect(self, size: int) -> None:
         """Accepts or refuses an upload before it comes."""
         # It will be there as bytes, and again once it has been read. So will its key's others.
@@ -90,13 +87,27 @@ class Holding:
                 self._check(more, 0)
                 self._change_expected(-min(more, self._expected))
             else:
-                self.check(more)
+                self._check(more, self._spoken_for())
             self._take(more)
         self.held += size
+
+    def add_if_plenty(self, size: int) -> bool:
+        """For bytes that would only make it faster, and so must not cost another its turn."""
+        free = self._budget - self._memory.held - size
+        account = self._account
+        if _FREE_PER_HELD_IN_PLENTY * (account.held + account.expected + size) > free:
+            return False
+        self._take(size)
+        self.held += size
+        return True
 
     def reserve(self, size: int) -> None:
         """For bytes that are about to be added, so that they are refused before they are made."""
         self.add(size)
+        self.put_aside(size)
+
+    def put_aside(self, size: int) -> None:
+        """As `remove`, but they stay reserved for what it adds next."""
         self.held -= size
 
     def remove(self, size: int) -> None:

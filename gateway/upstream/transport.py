@@ -30,6 +30,7 @@ _DESCRIPTION_BYTES = 64 * 1024 * 1024  # Ollama's lists the whole vocabulary
 _MAX_HEAD_BYTES = 1024 * 1024
 _MAX_HEADERS = 256
 _HIGH_WATER = 64 * 1024  # unread bytes at which the backend is made to wait
+_SHORT_REPLY_BYTES = 512 * 1024  # pausing one of this length costs more than it saves
 _IDLE_SECONDS = 15
 _TAIL_SECONDS = 1  # for the end of a body whose last record has been read
 # A host that vanishes closes nothing, and an unstreamed call would wait out its whole deadline.
@@ -231,10 +232,14 @@ class Connection(asyncio.Protocol):
                     return None
             except BackendFault as fault:
                 return self.fail(detached(fault))
-        elif self._unread > _HIGH_WATER and not self._paused:
+        elif self._unread > _HIGH_WATER and not (self._paused or self._is_short()):
             self._paused = True
             self._socket.pause_reading()
         return self._wake()
+
+    def _is_short(self) -> bool:
+        """So far, and it is no stream, whose reader may be slow."""
+        return self.received <= _SHORT_REPLY_BYTES and b"content-length" in self.headers
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._timer is not None:

@@ -140,6 +140,17 @@ def test_a_long_input_is_named_and_never_cut(gateway, model):
     assert blamed(reply) == (400, "context_length_exceeded", "input[2]")
 
 
+def test_an_input_that_looks_too_long_is_tried_alone_and_first(gateway, backends):
+    texts, long = [f"Text {number}" for number in range(100 * BATCH)], "word " * 65
+    assert blamed(embed(gateway, "tei", [*texts, long]))[2] == f"input[{len(texts)}]"
+    assert [long] in backends["tei"][0].batches[:20]
+
+
+def test_an_input_that_only_looks_too_long_keeps_its_place(gateway):
+    texts = ["One", "Two", "w" * 500, "Four"]
+    assert vectors(embed(gateway, "tei", texts)) == [*map(vector_for, texts)]
+
+
 @pytest.mark.parametrize("given", ["", [], ["a", ""], [[]], ["a", 1], [-1], None, ["a"] * 2049])
 def test_bad_input_is_a_400_before_any_call(gateway, backends, given):
     status, _, param = blamed(embed(gateway, "tei", given))

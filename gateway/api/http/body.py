@@ -18,6 +18,7 @@ T = TypeVar("T")
 _VALUES_PER_ITEM = 10  # a number costs far less than a string, list or object
 _NESTED = frozenset({dict, list})
 _NOT_MARKS = bytes(set(range(256)) - set(b'"{[,'))
+_BACKSLASH = ord("\\")
 _SMALL_BYTES, _SLICE_BYTES = 2 * 1024, 1024 * 1024
 _ITEM_BYTES, _VALUE_BYTES = 160, 48  # in memory, with the copies that validation makes
 
@@ -91,8 +92,13 @@ def survey(data: bytes, settings: Settings) -> tuple[int, Marks | None]:
     items = min(settings.max_json_items, marks.quotes // 2 + marks.brackets)
     values = min(settings.max_json_items * _VALUES_PER_ITEM, marks.commas)
     # One character outside Latin-1 makes every character of its string take 2 or 4 bytes.
-    width = 1 if data.isascii() and b"\\u" not in data else 3
+    width = 1 if data.isascii() and not _has_unicode_escape(data) else 3
     return width * len(data) + _ITEM_BYTES * items + _VALUE_BYTES * values, marks
+
+
+def _has_unicode_escape(data: bytes) -> bool:
+    """Looking for one byte is some fifty times as fast as looking for two."""
+    return _BACKSLASH in data and data.rfind(b"\\u") >= 0
 
 
 def _too_many_items(data: bytes, marks: Marks | None, limit: int) -> bool:

@@ -21,6 +21,7 @@ from gateway.core.errors import GatewayError
 from gateway.core.trace import Trace
 from gateway.resources.memory import Holding, Memory
 from gateway.resources.threads import take_turn
+from gateway.resources.turnstile import WHOLE_TURN
 from gateway.telemetry.report import Report
 
 if TYPE_CHECKING:
@@ -191,6 +192,7 @@ class Exchange:
 
     async def respond(self, status: int, body: bytes, kind: bytes = b"application/json") -> None:
         if len(body) > _PIECE_BYTES:
+            self.holding.add(len(body))
             return await self.respond_in_pieces(status, _pieces(body), len(body), kind)
         self.close()
         await self._start(status, [(b"content-type", kind), (b"content-length", b"%d" % len(body))])
@@ -199,10 +201,16 @@ class Exchange:
     async def respond_in_pieces(
         self, status: int, pieces: Iterable[bytes], size: int, kind: bytes = b"application/json"
     ) -> None:
-        self.holding.add(size)
+        """The caller counts their memory."""
         self.close()
         await self._start(status, [(b"content-type", kind), (b"content-length", b"%d" % size)])
         await self._send_in_pieces(pieces, last=True)
+
+    async def respond_while_writing(self, status: int, pieces: Iterable[bytes]) -> None:
+        """For JSON of unknown length, each piece of which takes a whole turn to make."""
+        self.close()
+        await self._start(status, [(b"content-type", b"application/json")])
+        await self._send_in_pieces(pieces, last=True, weight=WHOLE_TURN)
 
     async def respond_json(self, value: object, status: int = 200) -> None:
         await self.respond(status, orjson.dumps(value))
@@ -242,13 +250,15 @@ class Exchange:
         self._mid_event, self._last_sent = False, monotonic()
         self.holding.remove(len(data))
 
-    async def _send_in_pieces(self, pieces: Iterable[bytes], last: bool) -> None:
+    async def _send_in_pieces(self, pieces: Iterable[bytes], last: bool, weight: int = 0) -> None:
         """The server would take all of it at once, and hold it outside the memory budget."""
         waiting = iter(pieces)
         piece = next(waiting)
         for following in waiting:
             await self._send({"type": "http.response.body", "body": piece, "more_body": True})
-            await take_turn(len(piece) // _SENT_PER_READ)
+            if self._line is not None and self._line.left:
+                return
+            await take_turn(weight or len(piece) // _SENT_PER_READ)
             piece = following
         await self._send({"type": "http.response.body", "body": piece, "more_body": not last})
 

@@ -1,10 +1,6 @@
 """/v1/embeddings, in OpenAI's shape."""
 
-from collections.abc import Callable, Sequence
 from typing import Literal
-
-import orjson
-from pybase64 import b64encode
 
 from gateway.api.fields import Limit, TokenIds
 from gateway.api.http.body import Body, List, validate
@@ -12,17 +8,15 @@ from gateway.api.http.exchange import Exchange
 from gateway.api.http.reading import read_json
 from gateway.api.service import Service
 from gateway.api.vectors.serving import Asked, asked, results_for, usage_of
+from gateway.api.vectors.writing import send_vectors
 from gateway.config.settings import Key, Settings
 from gateway.core import floats
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.request import Json
-from gateway.core.vectors import Batch, Input, Result, not_a_number
+from gateway.core.vectors import Batch, Input, not_a_number
 from gateway.resources.threads import take_turn
-from gateway.resources.turnstile import WHOLE_TURN
 
-_OPENING = b'%s{"object":"embedding","index":%d,"embedding":%s'
-_PIECE_BYTES = 256 * 1024  # as numbers, they take about a millisecond to write
-_NUMBER_BYTES = {"float": 23, "base64": 6}  # in the reply
+_NUMBERS_PER_TURN = 16 * 1024  # they take about a millisecond to scale
 
 
 class EmbeddingsBody(Body):
@@ -35,9 +29,11 @@ class EmbeddingsBody(Body):
 async def embeddings(service: Service, exchange: Exchange, key: Key | None) -> None:
     settings = service.settings
     request, form = await read_json(exchange, settings, lambda payload: _read(payload, settings))
-    results = await results_for(request, service, exchange, key)
-    pieces = await _reply(results, request.batch.dimensions, form, exchange)
-    await exchange.respond_in_pieces(200, pieces, sum(map(len, pieces)))
+    vectors = [one.value for one in await results_for(request, service, exchange, key)]
+    if dimensions := request.batch.dimensions:
+        await _shorten_all(vectors, dimensions)
+    rest = {"model": exchange.report.model, "usage": usage_of(exchange)}
+    await send_vectors(exchange, vectors, form == "base64", rest)
 
 
 def _read(payload: Json, settings: Settings) -> tuple[Asked, str]:
@@ -52,38 +48,18 @@ def _read(payload: Json, settings: Settings) -> tuple[Asked, str]:
     return request, body.encoding_format or "float"
 
 
-async def _reply(
-    results: Sequence[Result], dimensions: int | None, form: str, exchange: Exchange
-) -> list[bytes]:
-    """It may be tens of megabytes, so it is written in pieces, with turns for others between."""
-    width = floats.width(results[0].value)
-    if dimensions and dimensions > width:
+async def _shorten_all(vectors: list[bytes], dimensions: int) -> None:
+    """Before the reply begins, since one of them may turn out useless."""
+    width = floats.width(vectors[0])
+    if dimensions > width:
         raise invalid("dimensions", f"dimensions: this model's vectors have only {width}.")
-    cut_to = dimensions if dimensions != width else None
-    each = (cut_to or width) * _NUMBER_BYTES[form]
-    step, is_slow = max(1, _PIECE_BYTES // each), form == "float" or cut_to
-    exchange.holding.add(len(results) * each)
-    pieces = []
-    for start in range(0, len(results), step):
-        if start:
-            await take_turn(WHOLE_TURN if is_slow else 0)
-        vectors = [one.value for one in results[start : start + step]]
-        if cut_to:
-            vectors = [_shortened(one, cut_to, at) for at, one in enumerate(vectors, start)]
-        pieces.append(_items(vectors, start, form))
-    rest = {"model": exchange.report.model, "usage": usage_of(exchange)}
-    pieces[-1] += b"]," + orjson.dumps(rest).removeprefix(b"{")
-    exchange.holding.remove(len(results) * each)  # sending it counts it again
-    return pieces
-
-
-def _items(vectors: list[bytes], start: int, form: str) -> bytes:
-    encode: Callable[[bytes], bytes] = b64encode if form == "base64" else _as_numbers
-    quote, parts = b'"' if form == "base64" else b"", []
-    for index, vector in enumerate(vectors, start):
-        before = b"," if index else b'{"object":"list","data":['
-        parts += [_OPENING % (before, index, quote), encode(vector), quote, b"}"]
-    return b"".join(parts)
+    if dimensions == width:
+        return
+    per_turn = max(1, _NUMBERS_PER_TURN // dimensions)
+    for index, vector in enumerate(vectors):
+        if index and not index % per_turn:
+            await take_turn()
+        vectors[index] = _shortened(vector, dimensions, index)
 
 
 def _shortened(vector: bytes, dimensions: int, index: int) -> bytes:
@@ -92,7 +68,3 @@ def _shortened(vector: bytes, dimensions: int, index: int) -> bytes:
         error, param = not_a_number(f"only zeros in {dimensions} dimensions"), f"input[{index}]"
         raise GatewayError(error.code, f"{param} {error.message}", param)
     return short
-
-
-def _as_numbers(vector: bytes) -> bytes:
-    return orjson.dumps(floats.unpack(vector))

@@ -15,7 +15,7 @@ from gateway.core.caller import Caller
 from gateway.core.errors import invalid, unsupported
 from gateway.core.request import Json
 from gateway.core.usage import Usage
-from gateway.core.vectors import Batch, Result
+from gateway.core.vectors import Batch, Result, tokens_of
 from gateway.pipeline.job import ServedModel
 from gateway.pipeline.split import Split
 from gateway.pipeline.vectors.answering import answer
@@ -70,7 +70,7 @@ async def results_for(
     try:
         results = await answer(job, state.store, state.metrics)
         # Until now it held what the backends have read, which is what a failure costs.
-        report.usage = Usage(sum(one.tokens for one in results))
+        report.usage = Usage(tokens_of(results))
     finally:
         if exchange.tab is not None:
             exchange.tab.settle(report.usage.total_tokens)

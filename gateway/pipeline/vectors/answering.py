@@ -47,13 +47,30 @@ async def _from_fallback(
 
 
 async def _from_model(job: VectorJob, store: Store, metrics: Metrics) -> list[Result]:
-    request, report = job.request, job.report
-    report.model = job.model.name
+    request = job.request
+    job.report.model = job.model.name
     vectorizer = job.model.generator.vectorizer(request.task)
     vectorizer.accept(request)
     if request.dimensions and not vectorizer.shortens:  # so one entry serves every length
         job = replace(job, request=replace(request, dimensions=None))
-    job.holding.add(_RESULT_BYTES * len(request.inputs))
+    # All its memory is taken before any work, so that it is not refused midway.
+    holding, count, for_a_call = (
+        job.holding,
+        len(request.inputs),
+        vectorizer.call_bytes(job.request),
+    )
+    holding.add(_RESULT_BYTES * count + for_a_call)
+    holding.reserve(vectorizer.value_bytes(job.request) * count)
+    holding.is_accepted = True
+    try:
+        return await _through_cache(job, vectorizer, store, metrics)
+    finally:
+        holding.put_aside(for_a_call)  # for the reply
+
+
+async def _through_cache(
+    job: VectorJob, vectorizer: Vectorizer, store: Store, metrics: Metrics
+) -> list[Result]:
     entries = Entries(job, vectorizer, store)
     keys = await entries.make_keys()
     found = await entries.read()
@@ -62,7 +79,7 @@ async def _from_model(job: VectorJob, store: Store, metrics: Metrics) -> list[Re
     for index, key in enumerate(keys):
         if key not in found:
             missing.setdefault(key, index)
-    report.cache = "bypass" if entries.are_off else "miss" if missing else "hit"
+    job.report.cache = "bypass" if entries.are_off else "miss" if missing else "hit"
     if missing:
         found |= await _fetch(job, vectorizer, missing, entries, metrics)
     results = [found[key] for key in keys]

@@ -39,13 +39,15 @@ class Entries:
         if self.are_off or self._job.caller.cache == "refresh":
             return found
         for start in range(0, len(self._keys), _AT_ONCE):
-            if start:
-                await take_turn()
             keys = self._keys[start : start + _AT_ONCE]
             entries = await self._store.get_many(keys)
-            self._job.holding.add(sum(map(len, filter(None, entries))))
+            if not any(entries):
+                continue
+            if start:
+                await take_turn()
             for key, result in zip(keys, map(load_result, entries), strict=True):
                 if result and self._is_sound(result.value):
+                    self._job.holding.add(len(result.value))
                     found[key] = result
         return found
 

@@ -11,15 +11,11 @@ from gateway.access.fair import Place, Share
 from gateway.access.queue import model_is_full
 from gateway.core.errors import GatewayError
 from gateway.core.garbage import detached, drop_frames
-from gateway.core.vectors import BadInput, Batch, Result, Vectorizer
+from gateway.core.vectors import BadInput, Batch, Result, Vectorizer, tokens_of
 from gateway.pipeline.placing import wait_for_place
 from gateway.pipeline.vectors.caching import Entries
 from gateway.pipeline.vectors.job import VectorJob
 from gateway.telemetry.metrics import Metrics
-
-_USUAL_VECTOR_BYTES = 4096  # for a model whose vectors have not been seen
-_READING_FACTOR = 16  # a number as JSON and then as an object, against its packed form
-_SENDING_FACTOR = 4  # the same for a character or an id
 
 
 class Fetching:
@@ -40,11 +36,9 @@ class Fetching:
         self._results: dict[str, Result] = {}
         self._tokens = 0
         self._waited_until = 0.0  # when one of its calls last got a place
-        self._value_bytes = 0 if wanted.query else len(vectorizer.sample or b"")
 
     async def run(self) -> dict[str, Result]:
         job, queue = self._job, self._job.model.queue
-        job.holding.check(self._value_bytes * len(self._keys))  # before any work is wasted
         share = queue.arrive(job.caller.name, job.caller.priority)
         place = queue.take(share) or await self._wait_in_queue(share)
         try:
@@ -67,9 +61,13 @@ class Fetching:
 
     async def _work_side_by_side(self, waiting: Iterator[range], count: int) -> None:
         """The first failure cancels the other calls."""
-        workers = min(count, self._job.model.options.parallel_choices)
-        if workers == 1:
+        most = min(count, self._job.model.options.parallel_choices)
+        if most == 1:
             return await self._work(waiting)
+        # The request holds the memory for one call. Where more is short, fewer run at once.
+        holding, each, workers = self._job.holding, self._vectorizer.call_bytes(self._wanted), 1
+        while workers < most and holding.add_if_plenty(each):
+            workers += 1
         tasks = [asyncio.create_task(self._work_or_fail(waiting)) for _ in range(workers)]
         try:
             for task in asyncio.as_completed(tasks):
@@ -78,6 +76,7 @@ class Fetching:
         finally:
             for running in tasks:
                 running.cancel()
+            holding.remove(each * (workers - 1))
             for outcome in await asyncio.gather(*tasks, return_exceptions=True):
                 if isinstance(outcome, asyncio.CancelledError):
                     drop_frames(outcome)
@@ -98,7 +97,7 @@ class Fetching:
             except BadInput as error:
                 error.index = call.start + (error.index or 0)
                 raise
-            self._job.holding.add(sum(len(one.value) for one in results))
+            self._job.holding.add(len(results[0].value) * len(results))
             by_key = dict(zip(self._keys[call.start : call.stop], results, strict=True))
             self._results |= by_key
             await self._entries.write(by_key)  # so a request that fails later keeps this much
@@ -117,7 +116,7 @@ class Fetching:
         try:
             results = await self._run_metered(batch, deadline)
         finally:
-            places.leave(place, sum(one.tokens for one in results), finished=bool(results))
+            places.leave(place, tokens_of(results), finished=bool(results))
             self._metrics.tally.add(in_use, -1)
         return results
 
@@ -133,18 +132,10 @@ class Fetching:
 
     async def _run_metered(self, batch: Batch, deadline: float) -> list[Result]:
         job = self._job
-        held = _SENDING_FACTOR * (sum(map(len, batch.inputs)) + len(batch.query or ""))
-        if batch.query is None:
-            each = self._value_bytes or _USUAL_VECTOR_BYTES
-            held += _READING_FACTOR * each * len(batch.inputs)
         if job.tab is not None:
             job.tab.start_call(0)  # only the reply tells how many tokens there were
-        job.holding.add(held)
-        try:
-            results = await self._vectorizer.run(batch, job.caller, deadline)
-        finally:
-            job.holding.remove(held)
-        tokens = sum(one.tokens for one in results)
+        results = await self._vectorizer.run(batch, job.caller, deadline)
+        tokens = tokens_of(results)
         self._tokens += tokens
         job.report.usage.prompt_tokens += tokens
         if job.tab is not None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, ClassVar, Protocol
 
 from gateway.core.errors import GatewayError, backend_error
@@ -18,6 +19,8 @@ GENERATES: frozenset[Task] = frozenset({"generate"})
 EMBEDS: frozenset[Task] = frozenset({"embed"})
 RERANKS: frozenset[Task] = frozenset({"rerank"})
 ALL_TASKS = GENERATES | EMBEDS | RERANKS
+
+_INDEX = itemgetter("index")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +63,10 @@ class VectorDialect(ABC):
     def encode(self, batch: Batch) -> tuple[str, Json]:
         """The path and the body. They must not let the engine cut an input."""
 
+    def weight(self, body: bytes) -> int:
+        """The work of reading a reply, in bytes of ordinary JSON."""
+        return len(body)
+
     def parse(self, body: bytes) -> Any:
         """What `decode` is given."""
         return parse_json(body)
@@ -75,7 +82,7 @@ class VectorDialect(ABC):
 
 def in_order(items: Iterable[Json], field: str) -> list[Any]:
     """One field of items that have an `index`. Each index must come once."""
-    ordered = sorted(items, key=lambda item: item["index"])
-    if [item["index"] for item in ordered] != [*range(len(ordered))]:
+    ordered = sorted(items, key=_INDEX)
+    if [*map(_INDEX, ordered)] != [*range(len(ordered))]:
         raise backend_error("numbered its results wrongly")
     return [item[field] for item in ordered]

@@ -24,7 +24,7 @@ from gateway.upstream.replica import Replica, Reply
 from gateway.upstream.retries import Backends, Retries, conduct_of
 from gateway.upstream.routing.affinity import NO_PREFIX
 from gateway.upstream.vectors.base import Abilities, Decoded, VectorDialect
-from gateway.upstream.vectors.results import results_of
+from gateway.upstream.vectors.results import CHARACTERS_PER_TOKEN, results_of
 from gateway.upstream.waits import asked_wait
 
 _CALL_CHARACTERS = 256 * 1024  # or ids. TEI takes bodies of up to 2 MB
@@ -32,6 +32,9 @@ _CALL_NUMBERS = 128 * 1024  # in one reply, which is read in a few milliseconds
 _LEAST_TO_SPREAD = 4  # inputs for each replica
 _ADDED_TOKENS = 64  # the most that an engine is taken to put around an input
 _WIDEST = 256 * 1024  # a sparse model's vector is as long as its vocabulary
+_USUAL_WIDTH = 1024
+_READING_FACTOR = 16  # a number as JSON and then as an object, against its packed form
+_SENDING_FACTOR = 4  # the same for a character or an id
 _NUMBER_BYTES = 32  # of JSON
 _SPARE_BYTES = 1024 * 1024
 _LIGHT_BYTES, _INLINE_BYTES = 64 * 1024, 1024 * 1024
@@ -83,22 +86,47 @@ class BackendVectors:
             message = "These token ids cannot be checked. Send text, or set tokenizer."
             raise unsupported("input", message)
 
+    def value_bytes(self, request: Batch) -> int:
+        if request.query is not None:
+            return floats.SCORE.size
+        return floats.FLOAT_BYTES * (self.width or _USUAL_WIDTH)
+
+    def call_bytes(self, request: Batch) -> int:
+        sizes = list(map(len, request.inputs))
+        sent = max(min(sum(sizes), _CALL_CHARACTERS), *sizes) + len(request.query or "")
+        received = self.value_bytes(request) * min(len(sizes), self._most_inputs)
+        return _SENDING_FACTOR * sent + _READING_FACTOR * received
+
+    @property
+    def _most_inputs(self) -> int:
+        return max(1, min(self.dialect.batch_size, _CALL_NUMBERS // (self.width or 1)))
+
     def divide(self, request: Batch) -> list[range]:
         inputs = request.inputs
         if len(inputs) == 1:
             return [range(1)]
         replicas = len(self.backends.pool.healthy(self.backends.identity)) or 1
         share = max(_LEAST_TO_SPREAD, math.ceil(len(inputs) / replicas))
-        most = min(self.dialect.batch_size, share, _CALL_NUMBERS // (self.width or 1))
-        calls, start, size, query = [], 0, 0.0, request.query or ""
+        most = min(self._most_inputs, share)
+        sizes, query = list(map(len, inputs)), request.query or ""
+        suspect = self._likely_too_long(request, sizes)
+        calls, start, size = [], 0, 0.0
         for index, one in enumerate(inputs):
             alone = self._own_limit and self._may_overflow(one, query, self._own_limit)
-            weight = math.inf if alone else len(one) + len(query)
+            weight = math.inf if alone or index == suspect else sizes[index] + len(query)
             if index > start and (index - start >= most or size + weight > _CALL_CHARACTERS):
                 calls.append(range(start, index))
                 start, size = index, 0
             size += weight
-        return [*calls, range(start, len(inputs))]
+        calls.append(range(start, len(inputs)))
+        return sorted(calls, key=lambda call: call.start != suspect)
+
+    def _likely_too_long(self, request: Batch, sizes: list[int]) -> int | None:
+        """It goes alone and first, so that a request fails before the rest has been computed."""
+        longest, per_token = max(sizes), 1 if request.has_ids else CHARACTERS_PER_TOKEN
+        if self.context and longest + len(request.query or "") > per_token * self.context:
+            return sizes.index(longest)
+        return None
 
     @staticmethod
     def _may_overflow(one: str | list[int], query: str, limit: int) -> bool:
@@ -203,7 +231,7 @@ class BackendVectors:
         if len(reply.body) > _INLINE_BYTES:
             return await in_thread(self._read, batch, reply, width)
         if len(reply.body) > _LIGHT_BYTES:
-            await take_turn(len(reply.body))
+            await take_turn(self.dialect.weight(reply.body))
         return self._read(batch, reply, width)
 
     def _read(self, batch: Batch, reply: Reply, width: int | None) -> list[Result]:

@@ -16,6 +16,7 @@ from gateway.upstream.vectors.base import (
 )
 
 _BASE64 = b'"embedding":"'
+_BASE64_SPEED = 12  # times that of numbers, byte for byte
 _BETWEEN_VECTORS = 4096  # bytes, at most; so a reply with lists of numbers is not searched
 _TOO_LONG = re.compile(r"maximum (?:context|model|input) length (?:is|of) (\d+)")
 
@@ -29,6 +30,9 @@ class OpenAiVectors(VectorDialect):
         if batch.dimensions:
             body["dimensions"] = batch.dimensions
         return f"{prefix}/embeddings", body | {"input": batch.inputs, "encoding_format": "base64"}
+
+    def weight(self, body: bytes) -> int:
+        return len(body) // _BASE64_SPEED if _BASE64 in body[:_BETWEEN_VECTORS] else len(body)
 
     def parse(self, body: bytes) -> Any:
         """Nearly all of a reply is base64, which a JSON parser would read a byte at a time."""

@@ -2,7 +2,8 @@
 
 import math
 import struct
-from itertools import accumulate, pairwise
+from itertools import accumulate
+from operator import sub
 from typing import Any
 
 from pybase64 import b64decode
@@ -14,7 +15,7 @@ from gateway.core.events import MOST
 from gateway.core.vectors import BadInput, Batch, Result, not_a_number
 from gateway.upstream.vectors.base import Decoded
 
-_CHARACTERS_PER_TOKEN = 4  # for a backend that gives no count
+CHARACTERS_PER_TOKEN = 4  # where no backend has counted them
 
 
 def results_of(batch: Batch, decoded: Decoded, width: int | None) -> list[Result]:
@@ -44,7 +45,7 @@ def vector_of(value: Any) -> bytes:
     """From base64 or a list. JSON has no NaN, so most engines write null for it."""
     if value is None:
         raise not_a_number("a null vector")
-    vector = _packed(value) if type(value) is list else b64decode(value, validate=True)
+    vector = _packed(value) if type(value) is list else b64decode(value, None, True)  # validated
     if not vector or len(vector) % floats.FLOAT_BYTES:
         raise ValueError
     if flaw := floats.flaw(vector):
@@ -72,10 +73,12 @@ def _score_of(value: Any) -> bytes:
 
 def _shares(batch: Batch, tokens: Any) -> list[int]:
     """Engines count a call's tokens together. Each input is given its share of them by length."""
-    ends = list(accumulate((len(one) + len(batch.query or "") for one in batch.inputs), initial=0))
+    query = len(batch.query or "")
+    ends = [0, *accumulate([len(one) + query for one in batch.inputs])]
     size = ends[-1]
     if not tokens:
-        tokens = size if batch.has_ids else math.ceil(size / _CHARACTERS_PER_TOKEN)
+        tokens = size if batch.has_ids else math.ceil(size / CHARACTERS_PER_TOKEN)
     if not (type(tokens) is int and 0 < tokens < MOST):
         raise TypeError
-    return [tokens * end // size - tokens * start // size for start, end in pairwise(ends)]
+    so_far = [tokens * end // size for end in ends]
+    return list(map(sub, so_far[1:], so_far))

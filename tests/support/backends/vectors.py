@@ -112,6 +112,20 @@ class PoolingVllm(_Recording, Vllm):
         return Refusal(400, {"error": {"message": message}})
 
 
+class WideVllm(PoolingVllm):
+    """Its vectors are as long as a real model's, and begin with the usual four numbers."""
+
+    REST = [0.5] * 1020
+
+    def _embed(self, body):
+        reply = super()._embed(body)
+        rest = struct.pack(f"<{len(self.REST)}f", *self.REST)
+        for item in reply["data"]:
+            whole = base64.b64decode(item["embedding"]) + rest
+            item["embedding"] = base64.b64encode(whole).decode()
+        return reply
+
+
 class EmbeddingSGLang(_Recording, SGLang):
     def routes(self):
         return super().routes() | {"POST /encode": self._encode_all}
