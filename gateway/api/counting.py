@@ -20,6 +20,7 @@ from gateway.resources.threads import in_thread
 
 # A prompt past the context is counted too, since that is how a client learns how much to cut.
 MAX_CHARACTERS = 2**23
+_CHARACTER_BYTES = 4  # of a prompt that is being counted
 
 
 async def count_tokens(
@@ -52,12 +53,15 @@ async def measure_prompt(
     profile, report = replace(profile_of(model), max_input=None), exchange.report
     # With no `large_body`, any length is prepared.
     caller = Caller(name=key.name if key else "", calls=report.calls, budget=exchange.holding)
+    # Set aside before the work, so that a key with no memory left hears of it at once.
+    exchange.holding.reserve(_CHARACTER_BYTES * min(exchange.body_bytes, MAX_CHARACTERS))
+    exchange.holding.is_accepted = True
     prepared = await in_thread(prepare, request, caller, profile)
     report.ignored = prepared.ignored
     (text,) = prepared.prompts
     if len(text) > MAX_CHARACTERS:
         raise _too_long()
-    exchange.holding.add(4 * len(text))
+    exchange.holding.add(_CHARACTER_BYTES * len(text))
     if prepared.illustrated:
         return len(text), await _with_images(prepared, prepared.illustrated, exchange)
     return len(text), (await Encoder(profile).prompt(text, rendered=True)).tokens

@@ -18,7 +18,7 @@ from gateway.core import large_json
 from gateway.core.caller import CacheMode, Caller, CompileLimit
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas
-from gateway.core.request import Request
+from gateway.core.request import Chat, Request
 from gateway.core.usage import Usage
 from gateway.pipeline.collecting import collect
 from gateway.pipeline.job import Job, ServedModel
@@ -63,6 +63,8 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
     caller, limiter = _caller(request, exchange, key, bool(may_fall_back)), service.state.limiter
     if not request.stream and limiter.abandoning.watches(caller.name):
         caller.metered = True
+    if caller.large_body and isinstance(request.input, Chat):
+        exchange.holding.reserve(exchange.body_bytes)  # for its prompt, which is slow to render
     if request.tools or exchange.body_bytes > _SMALL_BODY_BYTES:
         caller.memo = service.state.memos.of(caller.name, request.sampling.get("cache_salt"))
     if key and (request.format or request.tools):

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from gateway.core.errors import GatewayError
+from gateway.media.decoding import decoded
 from gateway.media.picture import plain
 from gateway.media.reading import from_bytes
 
@@ -57,3 +58,16 @@ def test_a_damaged_file_is_a_400_or_still_a_picture(format):
         except GatewayError as error:
             refused += error.status == 400
     assert refused > 30
+
+
+async def test_too_little_memory_for_any_image_is_found_before_the_first_is_decoded(monkeypatch):
+    class Small:
+        def add(self, size):
+            if size > 100_000:
+                raise GatewayError("overloaded", "No memory.")
+
+    small, large = (file_of(Image.new("RGB", (side, side), "teal"), "PNG") for side in (30, 300))
+    images = [from_bytes(data, "image") for data in (small, large)]
+    monkeypatch.setattr("gateway.media.picture.plain", lambda image: pytest.fail("decoded"))
+    with pytest.raises(GatewayError, match="No memory"):
+        await decoded(images, Small())
