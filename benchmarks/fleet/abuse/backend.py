@@ -11,6 +11,7 @@ import orjson
 
 from benchmarks import tgi
 from benchmarks.fast_backend import FastBackend
+from benchmarks.fleet.script import END_OF_TURN
 from gateway.core.request import Json
 
 _TRICK = re.compile(r"\[trick (\w+)\]")
@@ -37,6 +38,9 @@ def _tokens(trick: str, count: int) -> list[Json]:
 
 @cache
 def _whole(trick: str, count: int) -> bytes:
+    if trick == "brief":
+        end = tgi.token(tgi.vocabulary().encode(END_OF_TURN)[0], END_OF_TURN, special=True)
+        return tgi.whole_reply([_word(), end], "eos_token")
     return tgi.whole_reply(_tokens(trick, count), "length")
 
 

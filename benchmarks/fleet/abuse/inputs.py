@@ -144,9 +144,7 @@ TOGETHER = {
 
 # These are sent only singly.
 ONLY_SINGLY = {
-    "A new schema of 8,000 properties": abuse(
-        at_once(CHAT, _wide_schema), 422, 429, judged_at_once=False
-    ),
+    "A new schema of 8,000 properties": abuse(at_once(CHAT, _wide_schema), 422, 429),
     "Bodies in one-byte chunks": abuse(
         unread(cache(lambda: _CHUNKED + b"1\r\na\r\n" * 10**6), 20), 404
     ),

@@ -56,7 +56,7 @@ def _items(count: int) -> Json:
     call = {"type": "function_call", "name": "read", "arguments": "{}"}
     result = {"type": "function_call_output", "output": "Nothing."}
     items = [one | {"call_id": f"c{number}"} for number in range(count) for one in (call, result)]
-    return {"input": [{"role": "user", "content": fast_backend.order(1, 0, False)}, *items]}
+    return {"input": [{"role": "user", "content": "[trick brief]"}, *items]}
 
 
 def _references(count: int) -> Json:
@@ -68,18 +68,16 @@ _base64 = _new_texts("input", encoding_format="base64")
 OTHER_ROUTES = {
     "2,048 embeddings of 1,024 floats": abuse(at_once(_EMBEDDINGS, _new_texts("input")), 200),
     "30 clients that do not read 2,048 embeddings": abuse(
-        unread(lambda: message(_EMBEDDINGS, _base64()), 30), 200, 429, judged_at_once=False
+        unread(lambda: message(_EMBEDDINGS, _base64()), 30), 200, 429
     ),
     "2,048 inputs, and the last is too long": abuse(
-        at_once(_EMBEDDINGS, _new_texts("input", prose(40_000))), 400, judged_at_once=False
+        at_once(_EMBEDDINGS, _new_texts("input", prose(40_000))), 400
     ),
     "2,048 documents for a query of 30 KB": abuse(
         at_once(_RERANK, _new_texts("documents", query=prose(30_000))), 200
     ),
     "100 images of 32 megapixels": abuse(at_once(CHAT, _pictures(100, 5700)), 400),
-    "8 images of 16 megapixels": abuse(
-        at_once(CHAT, _pictures(8, 4000)), 200, judged_at_once=False
-    ),
+    "8 images of 16 megapixels": abuse(at_once(CHAT, _pictures(8, 4000)), 200),
     "2,048 prompts with a suffix of 1 MB": abuse(
         at_once(COMPLETIONS, fixed(prompt=["a"] * _MOST_INPUTS, suffix=prose(10**6))), 400
     ),
@@ -91,8 +89,7 @@ OTHER_ROUTES = {
     ),
     "Compacting 5,000 calls": abuse(
         at_once("/v1/responses/compact", fresh(lambda: _items(5000) | {"max_output_tokens": 16})),
-        400,  # the scripted summary never ends
-        judged_at_once=False,
+        200,
     ),
     "20,000 item references": abuse(
         at_once("/v1/responses", fresh(lambda: _references(20_000))), 400

@@ -99,12 +99,9 @@ async def _round(
         outcomes = await asyncio.get_running_loop().run_in_executor(
             process, abuser.send, gateway.port, names, seconds
         )
-    refusals = {name: outcome.slowest_refusal for name, outcome in outcomes.items()}
-    judged = {name: refusals.pop(name) for name in names if _is_judged(name, len(names) == 1)}
     row = found.inputs[label] = {
         "Replies": sum(one.statuses.total() for one in outcomes.values()),
-        "Slowest refusal, ms": 1000 * max(judged.values(), default=0),
-        "Slowest refusal midway, ms": 1000 * max(refusals.values(), default=0),
+        "Slowest refusal, ms": 1000 * max(one.slowest_refusal for one in outcomes.values()),
         "Other key's requests": seen.requests,
         "Failed": len(seen.failures),
         "Gap at p99, ms": 1000 * percentile(seen.gaps, 0.99),
@@ -118,13 +115,8 @@ async def _round(
         allowed = ABUSES[name].statuses | ({200, 429} if len(names) > 1 else set())
         if wrong := outcome.statuses.keys() - allowed:
             found.problems.append(f"{label}: {name} got {sorted(wrong)}")
-        if timed and (took := 1000 * judged.get(name, 0)) > _REFUSAL_MS:
+        if timed and (took := 1000 * outcome.slowest_refusal) > _REFUSAL_MS:
             found.problems.append(f"{label}: {name} was refused after {took:.0f} ms")
     for figure, most in (("Gap at p99, ms", _GAP_MS), ("Slowest probe, ms", _PROBE_MS)):
         if timed and row[figure] > most:
             found.problems.append(f"{label}: {figure}: {row[figure]:.0f}, above {most}")
-
-
-def _is_judged(name: str, is_alone: bool) -> bool:
-    """Among the others, a valid request is refused only when it finds its key's memory used up."""
-    return ABUSES[name].judged_at_once and (is_alone or 200 not in ABUSES[name].statuses)

@@ -21,11 +21,10 @@ _LINGER_SECONDS = 2
 class Abuse:
     play: Round
     statuses: frozenset[int]  # those that it may get when it is sent alone
-    judged_at_once: bool = True  # False where only the answer's growth shows that it is too much
 
 
-def abuse(play: Round, *statuses: int, judged_at_once: bool = True) -> Abuse:
-    return Abuse(play, frozenset(statuses), judged_at_once)
+def abuse(play: Round, *statuses: int) -> Abuse:
+    return Abuse(play, frozenset(statuses))
 
 
 def at_once(path: str, body: Body, count: int = 1, key: str = ABUSER) -> Round:
