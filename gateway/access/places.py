@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Callable
+from typing import Protocol
 
 from gateway.access.fair import FairQueue
 
@@ -10,15 +11,13 @@ _LOOK_SECONDS = 0.25
 _STALLS_ALLOWED = 8  # looks, so two seconds
 
 
-class Tenant:
+class Tenant(Protocol):
     """An answer that holds a place."""
 
-    __slots__ = ("evict", "stalls", "unread")
+    unread: bool  # it has a delta ready, which its client has not taken
+    stalls: int
 
-    def __init__(self, evict: Callable[[], None]) -> None:
-        self.evict = evict
-        self.unread = False  # it has a delta ready, which its client has not taken
-        self.stalls = 0
+    def evict(self) -> None: ...
 
 
 class Places(FairQueue):

@@ -1,7 +1,7 @@
 """Where answers are kept. A store never fails: what it cannot do is a miss."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol
@@ -41,7 +41,7 @@ class MemoryStore:
 
     async def set(self, key: str, value: bytes, ttl: float) -> None:
         # The copy sheds the encoder's spare room, which can be half as much again.
-        await self.set_many({key: bytes(memoryview(value))}, ttl)
+        self._put([(key, bytes(memoryview(value)))], ttl)
 
     async def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
         if self._entries.keys().isdisjoint(keys):
@@ -49,8 +49,11 @@ class MemoryStore:
         return [await self.get(key) for key in keys]
 
     async def set_many(self, entries: Mapping[str, bytes], ttl: float) -> None:
+        self._put(entries.items(), ttl)
+
+    def _put(self, entries: Iterable[tuple[str, bytes]], ttl: float) -> None:
         kept, overhead, expires = self._entries, self._ENTRY_OVERHEAD, monotonic() + ttl
-        for key, value in entries.items():
+        for key, value in entries:
             if key in kept:
                 self._free += len(kept.pop(key)[1]) + overhead
             if (size := len(value) + overhead) <= self._max_bytes:

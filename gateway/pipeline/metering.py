@@ -28,7 +28,9 @@ class MeterAttempt:
 
     def __call__(self, choice: ChoiceJob) -> Deltas:
         extent, tab = choice.plan.generation.extent(choice.attempt.index), choice.plan.job.tab
-        deltas = self._weighed(choice, extent)
+        deltas = (
+            self._next(choice) if _weigh_if_short(choice, extent) else self._weighed(choice, extent)
+        )
         return deltas if tab is None else _charged(deltas, choice, extent, tab)
 
     async def _weighed(self, choice: ChoiceJob, extent: Extent) -> Deltas:
@@ -52,6 +54,19 @@ class MeterAttempt:
         finally:
             holding.remove(call_bytes)
             await deltas.aclose()
+
+
+def _weigh_if_short(choice: ChoiceJob, extent: Extent) -> bool:
+    """A lone answer that cannot outgrow one grain is counted at once, and need not be watched."""
+    job, attempt = choice.plan.job, choice.attempt
+    request = job.request
+    if request.max_tokens is None or request.choices > 1 or attempt.waited or attempt.number:
+        return False
+    most = request.max_tokens * footprint.of_token(request)
+    if most > _GRAIN or request.echo or request.prefill != "no":
+        return False
+    job.holding.add(footprint.of_call(extent) + most)
+    return True
 
 
 async def _charged(deltas: Deltas, choice: ChoiceJob, extent: Extent, tab: Tab) -> Deltas:

@@ -6,7 +6,6 @@ from time import monotonic
 from msgspec.structs import replace
 
 from gateway.access.fair import Place, Share
-from gateway.access.places import Tenant
 from gateway.core.errors import BackendFault, GatewayError
 from gateway.core.events import Deltas
 from gateway.pipeline.job import ChoiceJob, ServedModel, Stage
@@ -48,19 +47,18 @@ class TakePlace:
             place = await self._wait(choice, share, since)
             choice = replace(choice, attempt=replace(choice.attempt, waited=monotonic() - since))
         stay = _Stay(choice, place, self._next, self._metrics)
-        tenant = Tenant(stay.evict)
-        places.tenants.add(tenant)
+        places.tenants.add(stay)
         try:
             async for delta in stay.deltas:
                 if delta.finish:
                     stay.leave(finished=True)  # the backend is done, however slow the client
-                tenant.unread = not delta.finish
+                stay.unread = not delta.finish
                 yield delta
-                tenant.unread = False
+                stay.unread = False
                 if stay.eviction is not None:
                     raise GatewayError("overloaded", _UNREAD, retry_after=1)
         finally:
-            places.tenants.discard(tenant)
+            places.tenants.discard(stay)
             await (stay.eviction or stay.close())
 
     async def _wait(self, choice: ChoiceJob, share: Share, since: float) -> Place:
@@ -79,7 +77,7 @@ class TakePlace:
 
 
 class _Stay:
-    """One attempt in one place."""
+    """One attempt in one place, of which it is the `Tenant`."""
 
     __slots__ = (
         "_in_use",
@@ -90,20 +88,24 @@ class _Stay:
         "_used_before",
         "deltas",
         "eviction",
+        "stalls",
+        "unread",
     )
 
     def __init__(
         self, choice: ChoiceJob, place: Place, generate: Stage[ChoiceJob], metrics: Metrics
     ) -> None:
-        self._in_use = metrics.places_in_use(choice.plan.job.model.name)
+        model = choice.plan.job.model
+        self._in_use = metrics.places_in_use(model.name)
         self._tally = metrics.tally
         self._tally.add(self._in_use, 1)
-        self._places = choice.plan.job.model.places
+        self._places = model.places
         self._place: Place | None = place
         self._usage = choice.plan.meter.running(choice.attempt.index)
         self._used_before = self._usage.completion_tokens  # by attempts that were rejected
         self.deltas = generate(choice)
         self.eviction: asyncio.Task[None] | None = None
+        self.unread, self.stalls = False, 0
 
     def leave(self, finished: bool) -> None:
         if self._place is not None:

@@ -129,15 +129,16 @@ class Metrics:
         self.count_places(model, None)
 
     def count_request(self, report: Report, seconds: float) -> None:
-        model, usage, add = report.model, report.usage, self.tally.add
+        model, usage = report.model, report.usage
+        add, observe = self.tally.add, self.tally.observe
         add(self._requests(report.route, model, report.status), 1)
-        self._duration(report.route, model).observe(seconds)
+        observe(self._duration(report.route, model), seconds)
         if report.error:
             add(self._errors(model, report.error), 1)
         if report.cache:
             add(self._cache(model, report.cache), 1)
         if report.first_token is not None:
-            self._first_token(model).observe(report.first_token - report.started)
+            observe(self._first_token(model), report.first_token - report.started)
         if usage.prompt_tokens or usage.completion_tokens:
             add(self._tokens(model, "prompt"), usage.prompt_tokens)
             add(self._tokens(model, "completion"), usage.completion_tokens)
@@ -145,7 +146,7 @@ class Metrics:
                 add(self._key_tokens(key, model, "prompt"), usage.prompt_tokens)
                 add(self._key_tokens(key, model, "completion"), usage.completion_tokens)
         if report.cache in ("miss", "bypass"):  # any other request cost the backends nothing
-            self._queue_wait(model).observe(report.queued)
+            observe(self._queue_wait(model), report.queued)
             if usage.cached_tokens is not None:
                 uncached = max(0, usage.prompt_tokens - usage.cached_tokens)
                 add(self._prefix_cache(model, "hit"), usage.cached_tokens)

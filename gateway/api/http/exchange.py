@@ -105,10 +105,11 @@ class Exchange:
         size = int(self.headers.get(b"content-length", 0))
         if LARGE_BODY_BYTES < size <= limit:
             self.holding.expect(size)
-        self.holding.add(_REQUEST_BYTES + _header_bytes(self._scope))
+        before_body = _REQUEST_BYTES + _header_bytes(self._scope)
         if self._line is None or self._line.more_body or not 0 < size <= limit:
+            self.holding.add(before_body)
             return await self._receive_body(size, limit)
-        self.holding.add(size)
+        self.holding.add(before_body + size)
         self.body_bytes = size
         return self._line.take_body()
 
@@ -301,4 +302,4 @@ def _header_bytes(scope: Scope) -> int:
 
 
 def new_id() -> str:
-    return f"{random.getrandbits(96):024x}"
+    return random.getrandbits(96).to_bytes(12).hex()

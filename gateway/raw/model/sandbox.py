@@ -67,7 +67,7 @@ _meter = _Meter()
 
 def _metered(items: Iterable[Any]) -> Iterable[Any]:
     """Every loop of a template reads its items through this."""
-    if isinstance(items, Sized) and len(items) < _STEPS_BETWEEN_CHECKS:
+    if isinstance(items, (list, Sized)) and len(items) < _STEPS_BETWEEN_CHECKS:
         before = _meter.steps
         _meter.steps = after = before + len(items)
         if before // _STEPS_BETWEEN_CHECKS != after // _STEPS_BETWEEN_CHECKS:

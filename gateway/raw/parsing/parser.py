@@ -54,7 +54,8 @@ class Parser:
         self._verbatim = constraint in ("json", "text")
         self.reads_markers = not self._verbatim  # in the content too
         self._source = Source()
-        self._calls = CallReader(family, tools, self._source, self._emit, forbidden)
+        self._tools, self._forbidden = tools, forbidden
+        self._call_reader: CallReader | None = None
         self.mentions = Mentions(family, self._source, self.content, bool(tools))
         self._pieces: list[tuple[Kind, list[str]]] = []
         self._settled = 0  # the offset up to which all is decided
@@ -74,6 +75,15 @@ class Parser:
         if markers.initials.isdisjoint(first):
             self._stops = spellings() if self._verbatim else markers
             self.idle_unless = self._stops.initials
+
+    @property
+    def _calls(self) -> CallReader:
+        """Most turns never need it."""
+        if self._call_reader is None:
+            self._call_reader = CallReader(
+                self._family, self._tools, self._source, self._emit, self._forbidden
+            )
+        return self._call_reader
 
     @property
     def held(self) -> int:
@@ -116,7 +126,7 @@ class Parser:
     def close(self) -> None:
         """Breaks two reference cycles: the reading and the call reader refer back to the parser."""
         self._reading.close()
-        del self._calls
+        self._call_reader = None
 
     def _take_pieces(self) -> list[Piece]:
         pieces, self._pieces = self._pieces, []

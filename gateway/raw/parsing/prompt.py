@@ -20,12 +20,15 @@ class Opening(NamedTuple):
     continued: bool = False  # the prompt holds the first words of the thought or message
 
 
+_NOTHING_OPEN = Opening()
+
+
 def opening(family: Family, prompt: str) -> Opening:
     if family.headers:
         start = prompt.rfind(START, -_REACH)
         header, begun, message = prompt[start:].partition(MESSAGE)
         if start < 0 or not begun or END in message:
-            return Opening()
+            return _NOTHING_OPEN
         return Opening(END if CHANNEL + "analysis" in header else "", continued=True)
     for opener, closer in family.thoughts:
         start = prompt.rfind(opener, -_REACH)
@@ -37,4 +40,4 @@ def opening(family: Family, prompt: str) -> Opening:
         begins_turn = _ASSISTANT.search(prompt[max(0, start - 64) : start])
         if begins_turn and closer not in thought and not _TURN.search(thought):
             return Opening(closer, continued=True)
-    return Opening()
+    return _NOTHING_OPEN
