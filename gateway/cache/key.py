@@ -19,6 +19,7 @@ _VERBATIM = frozenset(
     {"schema", "value", "tools", "functions", "structured_outputs", "guided_json"}
 )
 _NESTED = frozenset({dict, list})
+_NESTED_OR_NULL = _NESTED | {type(None)}
 _LONG = 1024 * 1024
 
 ANSWERS = f"gateway:{FORMAT_VERSION}:"  # and a SHA-256 in hex. Nothing else starts so
@@ -35,6 +36,8 @@ def cache_key(request: Request, prompts: Sequence[RawPrompt], model: str, caller
 
 def _canonical(value: Any) -> Any:
     if isinstance(value, dict):
+        if _NESTED_OR_NULL.isdisjoint(map(type, value.values())):  # as most messages are
+            return dict(sorted(value.items()))
         return {
             name: field if name in _VERBATIM or type(field) not in _NESTED else _canonical(field)
             for name, field in sorted(value.items())

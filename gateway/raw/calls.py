@@ -86,8 +86,8 @@ async def _prompt(prepared: Prepared, encoder: Encoder, source: Source) -> Promp
     prompt = await encoder.prompt(source, rendered)
     if prompt.ids == []:
         raise invalid("prompt", "The prompt is empty, and this model needs at least one token.")
-    unbounded = prepared.request.max_tokens is None or is_ceiling(prepared)
-    if prompt.tokens is None and unbounded and prepared.profile.dialect.can.needs_limit:
+    needs_count = prompt.tokens is None and prepared.profile.dialect.can.needs_limit
+    if needs_count and (prepared.request.max_tokens is None or is_ceiling(prepared)):
         return Prompt(prompt.text, None, await count_by_generating(prepared, prompt))
     return prompt
 

@@ -119,6 +119,8 @@ class Connection(asyncio.Protocol):
         return data
 
     async def read_all(self, deadline: float, most: int = MAX_REPLY_BYTES) -> bytes:
+        if self._complete and self._inflater is None and self._unread <= _SMALL_REPLY_BYTES:
+            return self._take()  # it came with its head, as most do
         parts, size = [], 0
         while part := await self.read(deadline):
             parts.append(part)

@@ -98,14 +98,8 @@ class ChatWire(ChoicesWire):
         assert choice.finish
         text = choice.text
         message: Json = {"role": "assistant", "content": text, "refusal": None}
-        if reasoning := choice.reasoning:
-            message |= {"content": text or None, "reasoning_content": reasoning}
-        if calls := choice.calls:
-            message["content"] = text or None
-            if self._older_calls:
-                message["function_call"] = _call(calls[0])["function"]
-            else:
-                message["tool_calls"] = [*map(_call, calls)]
+        if len(choice.parts) > bool(text):
+            self._add_beside_text(choice, message)
         return {
             "index": choice.index,
             "message": message,
@@ -114,6 +108,17 @@ class ChatWire(ChoicesWire):
             else _logprobs(shown_tokens(choice.tokens)),
             "finish_reason": self._reason(choice.finish),
         }
+
+    def _add_beside_text(self, choice: Delta, message: Json) -> None:
+        reasoning, calls = choice.reasoning, choice.calls
+        if reasoning or calls:
+            message["content"] = message["content"] or None
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls and self._older_calls:
+            message["function_call"] = _call(calls[0])["function"]
+        elif calls:
+            message["tool_calls"] = [*map(_call, calls)]
 
     def _reason(self, finish: Finish) -> str:
         reason = finish_reason(finish)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from operator import itemgetter
 
 import jinja2
 from msgspec import Struct, field
@@ -18,6 +19,7 @@ _OPEN_END = "\ufdd1open\ufdd1"
 _TAKES_THINKING = re.compile(r"(?<![\w.])thinking is (not |un)?defined")
 # Mistral's find the user's last turn by comparing, and write the tools again before any equal one.
 _COMPARES_TURNS = re.compile(r"==\s*\w+\[-1\]")
+_ROLE = itemgetter("role")
 _QUOTED_WORD = re.compile(r"""['"]([\w-]+)""")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NO_THINKING = "no_think"  # Hunyuan's word for "none"
@@ -75,7 +77,7 @@ class ChatTemplate:
 
     def render(self, chat: TemplateInput, tools: Sequence[Json] = ()) -> str:
         messages = chat.messages
-        if not self._knows_developer:
+        if not self._knows_developer and "developer" in map(_ROLE, messages):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if chat.continue_final_message:
             return cut_at_open_end(self._render(with_open_end(messages), chat, tools))
@@ -92,7 +94,7 @@ class ChatTemplate:
             **self._variables,
             **chat.variables,
             "messages": messages,
-            "tools": [{"type": "function", "function": tool} for tool in tools] or None,
+            "tools": [{"type": "function", "function": one} for one in tools] if tools else None,
             "add_generation_prompt": chat.add_generation_prompt,
         }
         try:

@@ -140,7 +140,7 @@ class Cleaner:
 
     def _read_on(self) -> None:
         token, self._token = self._token, None
-        if token is None:
+        if token is None and length_hint(self._tokens):
             count = self.count
             text, token = self._read_plain(islice(self._tokens, _PLAIN_PER_TURN))
             self._texts.append(text)

@@ -56,7 +56,7 @@ class Parser:
         self._source = Source()
         self._tools, self._forbidden = tools, forbidden
         self._call_reader: CallReader | None = None
-        self.mentions = Mentions(family, self._source, self.content, bool(tools))
+        self._mentions: Mentions | None = None
         self._pieces: list[tuple[Kind, list[str]]] = []
         self._settled = 0  # the offset up to which all is decided
         self._prose_until = 0  # text before this offset failed to parse as markup, so it is prose
@@ -77,8 +77,14 @@ class Parser:
             self.idle_unless = self._stops.initials
 
     @property
+    def mentions(self) -> Mentions:
+        """A plain turn needs neither this nor the reader of calls."""
+        if self._mentions is None:
+            self._mentions = Mentions(self._family, self._source, self.content, bool(self._tools))
+        return self._mentions
+
+    @property
     def _calls(self) -> CallReader:
-        """Most turns never need it."""
         if self._call_reader is None:
             self._call_reader = CallReader(
                 self._family, self._tools, self._source, self._emit, self._forbidden
