@@ -54,11 +54,8 @@ async def _from_model(job: VectorJob, store: Store, metrics: Metrics) -> list[Re
     if request.dimensions and not vectorizer.shortens:  # so one entry serves every length
         job = replace(job, request=replace(request, dimensions=None))
     # All its memory is taken before any work, so that it is not refused midway.
-    holding, count, for_a_call = (
-        job.holding,
-        len(request.inputs),
-        vectorizer.call_bytes(job.request),
-    )
+    holding, count = job.holding, len(request.inputs)
+    for_a_call = vectorizer.call_bytes(job.request)
     holding.add(_RESULT_BYTES * count + for_a_call)
     holding.reserve(vectorizer.value_bytes(job.request) * count)
     holding.is_accepted = True

@@ -45,7 +45,7 @@ def vector_of(value: Any) -> bytes:
     """From base64 or a list. JSON has no NaN, so most engines write null for it."""
     if value is None:
         raise not_a_number("a null vector")
-    vector = _packed(value) if type(value) is list else b64decode(value, None, True)  # validated
+    vector = _packed(value) if type(value) is list else b64decode(value, validate=True)
     if not vector or len(vector) % floats.FLOAT_BYTES:
         raise ValueError
     if flaw := floats.flaw(vector):
