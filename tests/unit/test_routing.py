@@ -148,6 +148,21 @@ def test_prompts_that_share_nothing_go_to_the_least_loaded():
     assert [replica.load for replica in gateway.replicas] == [10] * 4
 
 
+def test_a_new_prompt_avoids_a_replica_that_was_just_sent_much_but_only_briefly():
+    gateway = Gateway(4)
+    for seed in range(400):  # until it has seen that no system prompt comes again
+        gateway.send(chat(text(seed, 4000), "Hello"))
+    new, later = chat(text("new", 4000), "Hello"), monotonic() + 60
+
+    def choice(now):
+        return gateway.router.choose(gateway.replicas, new, now)
+
+    usual = choice(later)
+    visit = Visit(usual, later, written=1)
+    gateway.router.end(gateway.router.begin(visit, chat(text("long", 40_000), "Hello")))
+    assert choice(later + 0.1) is not usual and choice(later + 10) is usual
+
+
 def test_calls_without_a_prefix_take_turns_among_the_least_loaded():
     gateway = Gateway(3)
     assert [gateway.send(NO_PREFIX) for _ in range(6)] == [0, 1, 2] * 2

@@ -15,6 +15,7 @@ _PRIME = 2**61 - 1
 _MOST_MISSES = 16  # in a row; the engine is then taken to have no prefix cache
 _STALE = 0.25  # the chance of a prefix that is older than those that were found evicted
 _TOKENS_PER_SECOND = 5000  # a guess at prefill, for a call whose first token is not seen
+_WAKE_SECONDS = 0.5  # in which it fades to about a third
 
 
 class Booking(Struct, eq=False):
@@ -36,6 +37,7 @@ class Ledger:
         self._horizon = math.inf  # the age at which the engine evicts
         self._misses = 0
         self._unread: dict[Booking, float] = {}  # with the uncached tokens of each
+        self._wake, self._wake_at = 0.0, -math.inf
         self.turn = 0  # the router's count of calls, when it last sent one here
 
     def __len__(self) -> int:
@@ -79,6 +81,10 @@ class Ledger:
                 total += tokens
         return total
 
+    def wake(self, now: float) -> float:
+        """Uncached tokens that were sent lately. Other gateways' calls may have queued behind."""
+        return self._wake * math.exp(min(0, self._wake_at - now) / _WAKE_SECONDS)
+
     def open(self, visit: Visit, affinity: Affinity, expected: float, room: int) -> Booking:
         """`expected` tokens are cached. At most `room` blocks are remembered."""
         known, blocks = self._blocks, affinity.blocks
@@ -87,6 +93,7 @@ class Ledger:
         booking = Booking(visit, affinity, affinity.tokens_to(depth), age)
         self._unread[booking] = affinity.tokens - expected
         self._clock += affinity.tokens - expected
+        self._wake, self._wake_at = self.wake(visit.sent) + affinity.tokens - expected, visit.sent
         for block in reversed(blocks):  # so a prefix is forgotten from its end
             known.pop(block, None)
             known[block] = self._clock

@@ -15,6 +15,7 @@ from gateway.upstream.routing.ledger import Booking, Ledger
 # Costs are in prompt tokens that wait to be read.
 _ANSWER_COST = 200  # a running answer
 _MISS_COST = 3.0  # a token read again also delays the calls after it, and evicts another
+_WAKE_COST = 0.3  # only for a prompt that no replica has, which can go anywhere
 _HEARSAY = 0.9  # the worth of a prefix that should be on a replica, against one that was sent there
 # One without a whole block is not remembered. Its home may run one answer more than the others.
 _SHORT_PROMPT = 2 * _ANSWER_COST / _MISS_COST
@@ -45,11 +46,17 @@ class Router:
             [self._ledger(replica) for replica in replicas],
             monotonic() if now is None else now,
         )
-        savings = self._savings(ledgers, affinity)
+        depths = [ledger.depth(affinity.blocks) for ledger in ledgers]
+        savings = self._savings(ledgers, depths, affinity)
         costs = [
             ledger.backlog(now) + _ANSWER_COST * replica.load - _MISS_COST * saving
             for replica, ledger, saving in zip(replicas, ledgers, savings, strict=True)
         ]
+        if affinity.blocks and not (any(depths) or affinity.history):
+            costs = [
+                cost + int(_WAKE_COST * ledger.wake(now))  # so a faded one breaks no tie
+                for cost, ledger in zip(costs, ledgers, strict=True)
+            ]
         least, key = min(costs), affinity.conversation
         best = [place for place, cost in enumerate(costs) if cost == least]
         if key is None:
@@ -94,10 +101,9 @@ class Router:
                 self._ledgers[replica] = ledger
         return ledger
 
-    def _savings(self, ledgers: list[Ledger], affinity: Affinity) -> list[float]:
+    def _savings(self, ledgers: list[Ledger], depths: list[int], affinity: Affinity) -> list[float]:
         """The tokens that each replica is expected to hold, or is meant to hold from now on."""
         blocks, stem = affinity.blocks, affinity.stem
-        depths = [ledger.depth(blocks) for ledger in ledgers]
         savings = [one.cached(affinity, depth) for one, depth in zip(ledgers, depths, strict=True)]
 
         def credit(key: int, copies: int, tokens: float) -> None:
