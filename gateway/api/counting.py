@@ -27,7 +27,8 @@ async def count_tokens(
     wire_format: type[Wire], envelope: Json, service: Service, exchange: Exchange, key: Key | None
 ) -> None:
     """`envelope` has the fields that the reply holds beside the count."""
-    wire, report = await read(wire_format, exchange, service.settings), exchange.report
+    wire = await read(wire_format, exchange, service.settings, growth=_CHARACTER_BYTES - 1)
+    report = exchange.report
     entry = service.entry(exchange.model_in_path or wire.request.model, key)
     model = service.catalog.resolve(entry, wire.request)
     report.model, report.user = model.name, wire.request.user

@@ -41,9 +41,9 @@ async def generate(
     await answer(await read(wire_format, exchange, service.settings), service, exchange, key)
 
 
-async def read(wire_format: type[W], exchange: Exchange, settings: Settings) -> W:
+async def read(wire_format: type[W], exchange: Exchange, settings: Settings, growth: int = 0) -> W:
     return await read_json(
-        exchange, settings, lambda payload: wire_format(payload, settings, exchange.report)
+        exchange, settings, lambda payload: wire_format(payload, settings, exchange.report), growth
     )
 
 

@@ -31,25 +31,29 @@ def _tokens(trick: str, count: int) -> list[Json]:
         return [opening, *[_word()] * (count - 2), closing]
     if trick == "empty":
         return [*[tgi.token(100, "")] * (count - 1), _word()]
+    if trick == "brief":
+        return [_word(), tgi.token(tgi.vocabulary().encode(END_OF_TURN)[0], END_OF_TURN, True)]
     if trick == "letters":
         return [tgi.token(100, "aaaa")] * count
     return [tgi.token(100, " river" * 60) if trick == "bulk" else _word()] * count
 
 
+def _reason(trick: str) -> str:
+    return "eos_token" if trick == "brief" else "length"
+
+
 @cache
 def _whole(trick: str, count: int) -> bytes:
-    if trick == "brief":
-        end = tgi.token(tgi.vocabulary().encode(END_OF_TURN)[0], END_OF_TURN, special=True)
-        return tgi.whole_reply([_word(), end], "eos_token")
-    return tgi.whole_reply(_tokens(trick, count), "length")
+    return tgi.whole_reply(_tokens(trick, count), _reason(trick))
 
 
 @cache
 def _pieces(trick: str, count: int, alternatives: int) -> list[bytes]:
     top = b',"top_tokens":%s}\n\n' % orjson.dumps([_word()] * alternatives)
-    events = [one[:-3] + top for one in tgi.stream_events(_tokens(trick, count), "length", 9)]
+    written = tgi.stream_events(_tokens(trick, count), _reason(trick), 9)
+    events = [one[:-3] + top for one in written]
     size = _BATCH if trick == "steady" else 100 * _BATCH
-    return [b"".join(events[start : start + size]) for start in range(0, count, size)]
+    return [b"".join(events[start : start + size]) for start in range(0, len(events), size)]
 
 
 @cache

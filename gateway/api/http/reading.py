@@ -16,8 +16,14 @@ _LIGHT_BYTES = 4 * 1024  # the turn that the router took covers this much
 _MOST_INLINE_BYTES, _MOST_INLINE_VALUES = 256 * 1024, 8192
 
 
-async def read_json(exchange: Exchange, settings: Settings, read: Callable[[Json], T]) -> T:
-    """`read` validates the JSON. It may be run in a thread."""
+async def read_json(
+    exchange: Exchange, settings: Settings, read: Callable[[Json], T], growth: int = 0
+) -> T:
+    """`read` validates the JSON. It may be run in a thread.
+
+    A body that is slow to read leaves its memory, and `growth` times as much again, reserved for
+    what is made of it. So it is refused before that work, and not after it.
+    """
     body = await exchange.body()
     if len(body) > LARGE_BODY_BYTES:
         exchange.watch(heartbeats=False)
@@ -36,8 +42,9 @@ async def read_json(exchange: Exchange, settings: Settings, read: Callable[[Json
         checkpoint()
         return read(payload)
 
+    exchange.holding.add(growth * len(body))
     result = await judge_in_thread(parse)
-    exchange.holding.remove(len(body))
+    exchange.holding.put_aside((1 + growth) * len(body))
     return result
 
 

@@ -31,7 +31,12 @@ class Entries:
         model = f"{self._vectorizer.fingerprint}/{job.model.options.cache_version or ''}"
         make = partial(vector_keys, job.request, model, job.caller.name)
         size = sum(map(len, job.request.inputs)) + len(job.request.query or "")
-        self._keys = await in_thread(make) if size > _INLINE_CHARACTERS else make()
+        if size > _INLINE_CHARACTERS:
+            self._keys = await in_thread(make)
+        else:
+            if len(job.request.inputs) > _AT_ONCE:
+                await take_turn()
+            self._keys = make()
         return self._keys
 
     async def read(self) -> dict[str, Result]:
