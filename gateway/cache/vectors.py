@@ -12,7 +12,6 @@ from gateway.core.vectors import Batch, Result
 
 _HEAD = struct.Struct("<4sI")  # a mark of the format, and the input's tokens
 _MARK = b"vec1"
-_LONG_BYTES = 1024  # thousands of shorter inputs are hashed in a few milliseconds
 
 
 def vector_keys(request: Batch, model: str, caller: str) -> list[str]:
@@ -20,11 +19,9 @@ def vector_keys(request: Batch, model: str, caller: str) -> list[str]:
     shared = [request.task, model, caller, request.query, request.dimensions, request.has_ids]
     opening, keys = hashlib.sha256(orjson.dumps(shared)), []
     for one in request.inputs:
-        data = one.encode() if isinstance(one, str) else _id_bytes(one)
-        if len(data) > _LONG_BYTES:
-            checkpoint()
+        checkpoint()
         digest = opening.copy()
-        digest.update(data)
+        digest.update(one.encode() if isinstance(one, str) else _id_bytes(one))
         keys.append(ANSWERS + digest.hexdigest())
     return keys
 

@@ -97,7 +97,7 @@ def survey(data: bytes, settings: Settings) -> tuple[int, Marks | None]:
 
 
 def _has_unicode_escape(data: bytes) -> bool:
-    """Looking for one byte is some fifty times as fast as looking for two."""
+    """Looking for one byte is much faster than looking for two."""
     return _BACKSLASH in data and data.rfind(b"\\u") >= 0
 
 

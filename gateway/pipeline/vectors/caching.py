@@ -31,12 +31,10 @@ class Entries:
         model = f"{self._vectorizer.fingerprint}/{job.model.options.cache_version or ''}"
         make = partial(vector_keys, job.request, model, job.caller.name)
         size = sum(map(len, job.request.inputs)) + len(job.request.query or "")
-        if size > _INLINE_CHARACTERS:
-            self._keys = await in_thread(make)
-        else:
-            if len(job.request.inputs) > _AT_ONCE:
-                await take_turn()
-            self._keys = make()
+        is_long = size > _INLINE_CHARACTERS
+        if not is_long and len(job.request.inputs) > _AT_ONCE:
+            await take_turn()
+        self._keys = await in_thread(make) if is_long else make()
         return self._keys
 
     async def read(self) -> dict[str, Result]:

@@ -67,6 +67,7 @@ _meter = _Meter()
 
 def _metered(items: Iterable[Any]) -> Iterable[Any]:
     """Every loop of a template reads its items through this."""
+    # A list is sized too, but naming it saves the slow check against an abstract class.
     if isinstance(items, (list, Sized)) and len(items) < _STEPS_BETWEEN_CHECKS:
         before = _meter.steps
         _meter.steps = after = before + len(items)

@@ -2,8 +2,7 @@
 
 import math
 import struct
-from itertools import accumulate
-from operator import sub
+from itertools import accumulate, pairwise
 from typing import Any
 
 from pybase64 import b64decode
@@ -80,5 +79,4 @@ def _shares(batch: Batch, tokens: Any) -> list[int]:
         tokens = size if batch.has_ids else math.ceil(size / CHARACTERS_PER_TOKEN)
     if not (type(tokens) is int and 0 < tokens < MOST):
         raise TypeError
-    so_far = [tokens * end // size for end in ends]
-    return list(map(sub, so_far[1:], so_far))
+    return [tokens * end // size - tokens * start // size for start, end in pairwise(ends)]
