@@ -128,9 +128,7 @@ class Gateway:
             new = await asyncio.to_thread(Catalog, settings, self._make_generator, old)
             self._serve(with_keys_of(settings, self.settings), old)
             started = await self._watch_beside(new, old)
-            await self._contact(started, settings.health_timeout, hurry)
-            # Once a backend has answered, its model's files may still have to be loaded.
-            await self._contact(list(filter(is_answering, started)), _LOADING_SECONDS, hurry)
+            await self._wait_for_models(started, settings.health_timeout, hurry)
             if not force and (problem := stranded(old, new)):
                 await self._watch_only(old)
                 self._retire(new, old)
@@ -189,10 +187,12 @@ class Gateway:
         async with asyncio.TaskGroup() as self._tasks:
             for model in self.service.catalog.models:
                 self._watch(model)
+            self._start = self._tasks.create_task(self._finish_starting())
             redis = self._tasks.create_task(self._redis.watch()) if self._redis else None
             try:
                 yield
             finally:
+                self._start.cancel()
                 self.state.request_log.flush()
                 for generator, watcher in self._watchers.items():
                     cancel_for_good(watcher)
@@ -205,8 +205,19 @@ class Gateway:
 
     async def first_contact(self) -> None:
         """Waits until each model has been found, or has failed its first health check."""
+        await asyncio.wait([self._start], timeout=self.settings.health_timeout)
+
+    async def _finish_starting(self) -> None:
         generators = [model.generator for model in self.service.catalog.models]
-        await self._contact(generators, self.settings.health_timeout, None)
+        await self._wait_for_models(generators, self.settings.health_timeout, None)
+        self.state.starting = False
+
+    async def _wait_for_models(
+        self, generators: list[Generator], health_timeout: float, hurry: asyncio.Event | None
+    ) -> None:
+        await self._contact(generators, health_timeout, hurry)
+        # Once a backend has answered, its model's files may still have to be loaded.
+        await self._contact(list(filter(is_answering, generators)), _LOADING_SECONDS, hurry)
 
     async def _contact(
         self, generators: list[Generator], seconds: float, hurry: asyncio.Event | None

@@ -57,8 +57,12 @@ async def health(service: Service, exchange: Exchange, key: Key | None) -> None:
 async def readiness(service: Service, exchange: Exchange, key: Key | None) -> None:
     if service.state.draining:
         raise GatewayError("backend_unavailable", "The gateway is shutting down.")
-    if not any(model.generator.is_ready for model in service.catalog.models):
+    ready = [model.generator.is_ready for model in service.catalog.models]
+    if not any(ready):
         raise GatewayError("backend_unavailable", "No backend has answered yet.")
+    # Or a new pod would replace one that serves a model which this one still refuses.
+    if service.state.starting and not all(ready):
+        raise GatewayError("backend_unavailable", "Some models are still being loaded.")
     await exchange.respond_json({"status": "ready"})
 
 

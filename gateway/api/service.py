@@ -44,6 +44,7 @@ class State:
     redis: "RedisLink | None" = None
     last_reload: Json | None = None
     ask_workers: Callable[[], Awaitable[list[Json]]] | None = None  # for each one's status
+    starting: bool = True  # readiness waits for every model
     draining: bool = False  # readiness fails
     closed: bool = False  # and new requests are refused
 

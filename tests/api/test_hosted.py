@@ -50,7 +50,6 @@ def fleet():
             stack.enter_context(backend)
         settings = {"models": models, "retries": 1, "log_format": "json"}
         gateway = stack.enter_context(run_gateway(settings=settings, env=OFFLINE))
-        gateway.wait_for(lambda: gateway.stderr.count("Try it:") == len(models), "all models")
         yield {name: Served(gateway, one, name, NO_CACHE) for name, one in backends.items()}
 
 

@@ -47,7 +47,6 @@ def running():
         for backend in {one for own in backends.values() for one in own}:
             stack.enter_context(backend)
         gateway = stack.enter_context(run_gateway(settings=settings, env=OFFLINE))
-        gateway.wait_for(lambda: gateway.stderr.count("Try it:") == len(models), "all models")
         gateway.http.headers.update(bearer(KEY))
         gateway.openai.api_key = KEY
         yield gateway, backends

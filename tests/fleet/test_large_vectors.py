@@ -19,7 +19,6 @@ def running():
     with WideVllm() as backend:
         settings = {"models": {"wide": {"backends": backend.url}}, "keys": keys(ann={}, bob={})}
         with run_gateway(settings=settings | {"max_memory_bytes": BUDGET}, env=OFFLINE) as gateway:
-            gateway.wait_for(lambda: "Try it:" in gateway.stderr, "the model")
             gateway.openai.api_key = "secret-bob"
             yield gateway, backend
 

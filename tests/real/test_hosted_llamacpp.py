@@ -31,7 +31,6 @@ def gateway(gguf_path, tmp_path_factory):
         }
         settings = {"models": models, "backend_token": "secret", "cache": "off"}
         with run_gateway(settings=settings) as gateway:
-            gateway.wait_for(lambda: gateway.stderr.count("Try it:") == len(models), "all models")
             yield gateway
 
 

@@ -30,7 +30,6 @@ def gateway(tmp_path_factory):
             "rerank": {"backends": stack.enter_context(llama_server(folder, reranker, "--rerank"))},
         }
         gateway = stack.enter_context(run_gateway(settings={"models": models}))
-        gateway.wait_for(lambda: gateway.stderr.count("Try it:") == len(models), "all models")
         yield gateway
     shutil.rmtree(folder)
 

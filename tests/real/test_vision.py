@@ -30,7 +30,6 @@ def gateway(tmp_path_factory):
             "hosted": {"backends": raw, "dialect": "openai"},
         }
         with run_gateway(settings={"models": models}) as gateway:
-            gateway.wait_for(lambda: gateway.stderr.count("Try it:") == len(models), "all models")
             yield gateway
     shutil.rmtree(folder)
 
