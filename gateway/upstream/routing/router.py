@@ -20,7 +20,7 @@ _HEARSAY = 0.9  # the worth of a prefix that should be on a replica, against one
 # One without a whole block is not remembered. Its home may run one answer more than the others.
 _SHORT_PROMPT = 2 * _ANSWER_COST / _MISS_COST
 _HOT_CALLS = 3  # so many at once, at least, make a prefix hot
-_HEADROOM = 2  # a hot prefix may have this many times its share of the replicas
+_HEADROOM = 4  # a hot prefix may have this many times its share of the replicas
 _LEARNING_RATE = 0.02
 
 _MOST_BLOCKS = 2**17  # remembered, over all replicas
