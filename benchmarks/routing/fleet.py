@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from benchmarks.answers import read_answer
 from benchmarks.client import CHAT, Client, Failure
 from benchmarks.lab import Lab
-from benchmarks.routing.plan import REPLICAS, Figures, Layout, Sample, Timetable, figures
+from benchmarks.routing.plan import REPLICAS, Layout, Round, Sample, Timetable, round_of
 from benchmarks.routing.replica import Replica
 from benchmarks.routing.subjects import SUBJECTS
 from benchmarks.routing.workloads import Turn, User, answer
@@ -32,12 +32,12 @@ class Fleet:
         for gateway in await asyncio.gather(*starting):
             self._clients.append(cleanup.enter_context(Client(gateway.port)))
 
-    async def measure(self, users: Sequence[User], delay: float) -> Figures:
+    async def measure(self, users: Sequence[User], delay: float) -> Round:
         self._began = self._loop.time() + delay
         await asyncio.gather(self._outage(), *map(self._play, users))
         warm = self._began + self._timetable.warm
         calls = [call for replica in self._replicas for came, call in replica.calls if came >= warm]
-        return figures([sample for sample in self._samples if sample.sent >= warm], calls)
+        return round_of([sample for sample in self._samples if sample.sent >= warm], calls)
 
     async def _until(self, moment: float) -> None:
         await asyncio.sleep(self._began + moment - self._loop.time())

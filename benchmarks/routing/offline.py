@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks import tgi
 from benchmarks.routing.engine import Call, Engine
-from benchmarks.routing.plan import REPLICAS, Figures, Layout, Sample, Timetable, figures
+from benchmarks.routing.plan import REPLICAS, Figures, Layout, Sample, Timetable, figures, round_of
 from benchmarks.routing.replica import blocks_with_answer
 from benchmarks.routing.workloads import Turn, User, rendered
 from gateway.config.settings import ModelOptions
@@ -99,7 +99,7 @@ class Simulation:
         for user in users:
             self._play(user)
         self._clock.run()
-        return figures(self._samples, self._calls)
+        return figures(round_of(self._samples, self._calls))
 
     def _leave(self) -> None:
         """Unlike a killed replica, it finishes its calls."""

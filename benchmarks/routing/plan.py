@@ -52,9 +52,24 @@ class Figures(NamedTuple):
     hits: float  # the percentage of prompt tokens that the replicas had cached
 
 
-def figures(samples: Sequence[Sample], calls: Sequence[Call]) -> Figures:
+class Round(NamedTuple):
+    """What one fleet did with one seed's traffic, once it was warm."""
+
+    samples: Sequence[Sample]
+    prompt_tokens: int
+    cached_tokens: int
+
+
+def round_of(samples: Sequence[Sample], calls: Sequence[Call]) -> Round:
+    prompt_tokens = sum(call.prompt_tokens for call in calls)
+    return Round(samples, prompt_tokens, sum(call.cached_tokens for call in calls))
+
+
+def figures(*rounds: Round) -> Figures:
+    """Of all their requests together."""
+    samples = [sample for one in rounds for sample in one.samples]
     times = sorted(1000 * sample.first_token for sample in samples)
     p50, p90, p99 = (times[len(times) * percent // 100] for percent in (50, 90, 99))
     failed = sum(sample.failed for sample in samples)
-    hits = sum(call.cached_tokens for call in calls) / sum(call.prompt_tokens for call in calls)
+    hits = sum(one.cached_tokens for one in rounds) / sum(one.prompt_tokens for one in rounds)
     return Figures(len(samples), failed, p50, p90, p99, 100 * hits)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.routing.plan import FOUR, ONE, Figures
+from benchmarks.routing.plan import FOUR, ONE, Round, figures
 from benchmarks.routing.subjects import LEAST_CONNECTIONS, OURS, ROUND_ROBIN, SMG
 from benchmarks.tables import print_table
 
-Results = dict[str, dict[str, Figures]]  # of one workload, by layout and subject
+Results = dict[str, dict[str, list[Round]]]  # of one workload, by layout and subject
 
 _CACHE_DECIDES = ("shared", "agents")
 
@@ -26,14 +26,16 @@ class Target(NamedTuple):
 def targets(workload: str, results: Results) -> Iterator[Target]:
     """Those that can be judged from the subjects and layouts that ran."""
     for layout, subjects in results.items():
-        peers = {name: one.p90 for name, one in subjects.items() if name != OURS}
+        peers = {name: figures(*rounds).p90 for name, rounds in subjects.items()}
+        ours = peers.pop(OURS, None)
         rivals = [("the best peer", tuple(peers), 1.05)]
         if workload in _CACHE_DECIDES:
             rivals = [("nginx's best", (ROUND_ROBIN, LEAST_CONNECTIONS), 0.5), ("SMG", (SMG,), 1)]
         for rival, names, limit in rivals:
-            if OURS in subjects and (theirs := [peers[name] for name in names if name in peers]):
-                yield Target(f"{layout}: p90 to {rival}", subjects[OURS].p90 / min(theirs), limit)
-    hits = [results[layout][OURS].hits for layout in (ONE, FOUR) if OURS in results.get(layout, {})]
+            if ours and (theirs := [peers[name] for name in names if name in peers]):
+                yield Target(f"{layout}: p90 to {rival}", ours / min(theirs), limit)
+    layouts = [layout for layout in (ONE, FOUR) if OURS in results.get(layout, {})]
+    hits = [figures(*results[layout][OURS]).hits for layout in layouts]
     if len(hits) == 2 and hits[0] >= 1:  # with nothing shared there is nothing to keep
         yield Target("Cache hits of 4 gateways to those of 1", hits[1] / hits[0], 0.9, True)
 
@@ -41,17 +43,20 @@ def targets(workload: str, results: Results) -> Iterator[Target]:
 def print_figures(title: str, results: Results) -> None:
     head = ["Layout", "Subject", "Requests", "Failed", "p50, ms", "p90, ms", "p99, ms", "Hits, %"]
     rows = [
-        [layout, name, *(f"{figure:,.0f}" for figure in one)]
+        [
+            *(layout, name, *(f"{figure:,.0f}" for figure in figures(*rounds))),
+            " ".join(f"{figures(one).p90:.0f}" for one in rounds),
+        ]
         for layout, subjects in results.items()
-        for name, one in subjects.items()
+        for name, rounds in subjects.items()
     ]
-    print_table(title, head, rows)
+    print_table(title, [*head, "p90 of each round"], rows)
 
 
 def print_targets(everything: dict[str, Results]) -> None:
     rows = [
         [
-            *(workload, one.name, f"{one.ratio:.2f}"),
+            *(workload, one.name, f"{one.ratio:.3f}"),
             f"at {'least' if one.is_floor else 'most'} {one.limit}",
             "met" if one.met else "MISSED",
         ]

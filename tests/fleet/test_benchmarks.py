@@ -15,7 +15,8 @@ from benchmarks.cost import report, sections
 from benchmarks.fleet import faults
 from benchmarks.fleet.script import Case
 from benchmarks.routing.offline import Simulation, requests_of
-from benchmarks.routing.plan import Layout, Timetable
+from benchmarks.routing.plan import ONE, Layout, Round, Sample, Timetable
+from benchmarks.routing.report import targets
 from benchmarks.routing.workloads import WORKLOADS, Writer
 from gateway.core.errors import SetupError
 from gateway.local.weights import find_model
@@ -152,3 +153,13 @@ BROKEN = Answer({0: "well"}, error="backend_error")
 )
 def test_only_a_begun_grammar_stream_may_fail(constrained, answer, outcome):
     assert faults.judge(Case(1, stream=True, constrained=constrained), answer, RIGHT) == outcome
+
+
+def test_routing_is_judged_on_the_requests_of_all_rounds_together():
+    def round_with(*seconds):
+        return Round([Sample(0, first_token) for first_token in seconds], 100, 90)
+
+    ours = [round_with(*[0.2] * 10), round_with(*[0.1] * 10)]
+    theirs = [round_with(*[0.1] * 10), round_with(*[0.1] * 9, 0.16)]
+    (target,) = targets("agents", {ONE: {"gateway": ours, "smg": theirs}})
+    assert (target.ratio, target.met) == (2, False)
