@@ -180,6 +180,21 @@ def test_a_route_that_the_model_cannot_serve_names_the_one_that_it_can(gateway):
         assert error_of(reply) == (400, "unsupported_parameter") and route in reply.text
 
 
+def test_a_new_models_vector_is_not_served_as_the_old_ones():
+    with Tei() as backend, run_gateway("--backend", backend.url, env=OFFLINE) as gateway:
+
+        def wait_for(model):
+            gateway.wait_for(lambda: gateway.openai.models.list().data[0].id == model, model)
+
+        old, backend.model_id = backend.model_id, "acme/other"
+        embed(gateway, "any", "Early", {})  # before the check that finds the change
+        wait_for("acme/other")
+        backend.model_id = old
+        wait_for(old)
+        statuses = [embed(gateway, "any", "Early", {}).headers["x-cache"] for _ in range(2)]
+        assert statuses == ["miss", "hit"]
+
+
 def test_a_fallback_with_the_same_vectors_stands_in(gateway, backends):
     backends["first"][0].stop()
     reply = embed(gateway, "first", "Hi")

@@ -10,6 +10,7 @@ from gateway.cache.key import cache_key
 from gateway.cache.stores import MemoryStore
 from gateway.core.events import Delta, Finish, Token, ToolCallPart
 from gateway.core.messages import Reasoning, Text
+from gateway.core.vectors import Result
 from tests.support.requests import chat_request
 
 ENTRY = (
@@ -66,16 +67,32 @@ async def test_memory_keeps_the_most_recently_used_within_its_size():
     assert [bool(await store.get(name)) for name in ("a", "b", "c", "huge")] == [1, 0, 1, 0]
 
 
+async def test_vectors_share_the_memory_with_answers_and_are_never_read_as_one():
+    store, vector = MemoryStore(max_bytes=3000), Result(b"x" * 1000, 7)
+    await store.set("old", b"x" * 1000, 60)
+    await store.set_results({"a": vector, "b": vector}, 60)
+    await store.set("new", b"x" * 1000, 60)
+    assert await store.get_results(["a", "b", "new"]) == [None, vector, None]
+    assert [bool(await store.get(name)) for name in ("old", "b", "new")] == [0, 0, 1]
+
+
+async def put_answer(store, key, length):
+    await store.set(key, dump_entry([Delta(0, [Text("x" * length)])]), 60)
+
+
+async def put_vector(store, key, length):
+    await store.set_results({key: Result(b"x" * length, 300 + length)}, 60)
+
+
+@pytest.mark.parametrize("put", [put_answer, put_vector])
 @pytest.mark.parametrize("length", [5, 300, 1000, 10_000])
-async def test_a_full_memory_store_takes_no_more_than_its_size(length):
+async def test_a_full_memory_store_takes_no_more_than_its_size(put, length):
     size = 2**20
     tracemalloc.start()
     try:
         store = MemoryStore(size)
         for number in range(4000):
-            await store.set(
-                f"gateway:1:{number:064}", dump_entry([Delta(0, [Text("x" * length)])]), 60
-            )
+            await put(store, f"gateway:1:{number:064}", length)
         snapshot = tracemalloc.take_snapshot()
     finally:
         tracemalloc.stop()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from gateway.cache.stores import Store
-from gateway.cache.vectors import dump_result, load_result, vector_keys
+from gateway.cache.vectors import vector_keys
 from gateway.core import floats
 from gateway.core.vectors import Result, Vectorizer
 from gateway.pipeline.vectors.job import VectorJob
@@ -43,12 +43,12 @@ class Entries:
             return found
         for start in range(0, len(self._keys), _AT_ONCE):
             keys = self._keys[start : start + _AT_ONCE]
-            entries = await self._store.get_many(keys)
-            if not any(entries):
+            results = await self._store.get_results(keys)
+            if not any(results):
                 continue
             if start:
                 await take_turn()
-            for key, result in zip(keys, map(load_result, entries), strict=True):
+            for key, result in zip(keys, results, strict=True):
                 if result and self._is_sound(result.value):
                     self._job.holding.add(len(result.value))
                     found[key] = result
@@ -64,17 +64,17 @@ class Entries:
         return not (len(value) % floats.FLOAT_BYTES or floats.flaw(value))
 
     async def write(self, results: Mapping[str, Result]) -> None:
-        job = self._job
-        if self.are_off:
+        """Those of one call, which are of one length."""
+        job, first = self._job, next(iter(results.values()))
+        if self.are_off or len(first.value) > job.settings.cache_entry_bytes:
             return
-        most = job.settings.cache_entry_bytes
-        entries = {key: dump_result(one) for key, one in results.items() if len(one.value) <= most}
-        if entries and job.caller.calls.vouch(partial(_retract, self._store, list(entries))):
-            await self._store.set_many(entries, job.model.options.cache_ttl)
+        if job.caller.calls.vouch(partial(_retract, self._store, list(results))):
+            await self._store.set_results(results, job.model.options.cache_ttl)
 
 
 def _retract(store: Store, keys: Sequence[str]) -> None:
     """The replica has turned out to serve other weights than the keys say."""
-    task = asyncio.create_task(store.set_many(dict.fromkeys(keys, b""), 0.001))
+    misses = dict.fromkeys(keys, Result(b"", 0))
+    task = asyncio.create_task(store.set_results(misses, 0.001))
     _retractions.add(task)
     task.add_done_callback(_retractions.discard)

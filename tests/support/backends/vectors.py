@@ -52,12 +52,12 @@ class _Plain(Server):
 class Tei(_Recording, _Plain):
     def __init__(self, kind="embedding"):
         super().__init__()
-        self.kind = kind
+        self.kind, self.model_id = kind, "acme/encoder"
         self.reset()
 
     async def handle(self, exchange):
         if exchange.path in ("/info", "/health"):
-            info = {"model_id": "acme/encoder", "model_type": {self.kind: {"pooling": "mean"}}}
+            info = {"model_id": self.model_id, "model_type": {self.kind: {"pooling": "mean"}}}
             limits = {"max_input_length": CONTEXT, "max_client_batch_size": BATCH}
             return await exchange.send_json(200, info | limits | {"version": "1.9.3"})
         if exchange.path != {"embedding": "/embed", "reranker": "/rerank"}[self.kind]:
