@@ -159,7 +159,7 @@ def test_routing_is_judged_on_the_requests_of_all_rounds_together():
     def round_with(*seconds):
         return Round([Sample(0, first_token) for first_token in seconds], 100, 90)
 
-    ours = [round_with(*[0.2] * 10), round_with(*[0.1] * 10)]
+    ours = [round_with(*[seconds] * 10) for seconds in (0.1, 0.2, 0.1)]
     theirs = [round_with(*[0.1] * 10), round_with(*[0.1] * 9, 0.16)]
     (target,) = targets("agents", {ONE: {"gateway": ours, "smg": theirs}})
     assert (target.ratio, target.met) == (2, False)
