@@ -15,7 +15,6 @@ from gateway.config.settings import Key
 from gateway.core import large_json
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import GatewayError, invalid, unsupported
-from gateway.pipeline.footprint import TOKEN_ID_BYTES
 from gateway.raw.model.profile import Profile
 from gateway.raw.prompt import Encoder
 from gateway.resources.memory import Holding, mebibytes
@@ -26,6 +25,7 @@ MAX_CHARACTERS = 2**21
 MAX_TOKENS = 2**19
 _MOST_SPELLED = 4 * MAX_CHARACTERS  # bytes
 
+_ID_BYTES = 40  # in a list
 _TGI_TOKEN_BYTES = 64  # as JSON
 _TOKENS_AT_A_TIME = 2048
 
@@ -99,7 +99,7 @@ async def tokenize(service: Service, exchange: Exchange, key: Key | None) -> Non
 def _set_aside(text: str, as_tgi: bool, holding: Holding) -> int:
     """So that a key with no memory left hears of it before the work. Gives the bytes."""
     tokens = len(text) // 3 if text.isascii() else len(text.encode())  # a high guess
-    size = min(tokens * (TOKEN_ID_BYTES + _TGI_TOKEN_BYTES * as_tgi), holding.room // 2)
+    size = min(tokens * (_ID_BYTES + _TGI_TOKEN_BYTES * as_tgi), holding.room // 2)
     holding.add(size)
     holding.is_accepted = True
     return size
@@ -108,7 +108,7 @@ def _set_aside(text: str, as_tgi: bool, holding: Holding) -> int:
 def _count(ids: list[int], exchange: Exchange) -> None:
     if exchange.tab is not None:
         exchange.tab.settle(len(ids))
-    exchange.holding.add(TOKEN_ID_BYTES * len(ids))
+    exchange.holding.add(_ID_BYTES * len(ids))
 
 
 def _tgi_reply(ids: list[int], text: str, profile: Profile) -> bytes:

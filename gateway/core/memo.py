@@ -6,8 +6,10 @@ from collections.abc import Callable, Hashable
 from sys import getsizeof
 from typing import Any, Generic, TypeVar
 
-# Flat values, so that `getsizeof` is their whole size. A tuple's items must live elsewhere too.
-T = TypeVar("T", bound=str | bytes | int | tuple[object, ...])
+from gateway.core.ids import PromptIds
+
+# Values for which `getsizeof` is the whole size. A tuple's items must live elsewhere too.
+T = TypeVar("T", bound=str | bytes | int | PromptIds | tuple[object, ...])
 
 _ENTRY_BYTES = 320  # its key, its record and its place in the table
 _LARGEST_SHARE = 8  # an entry may take one part in so many

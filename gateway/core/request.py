@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from gateway.core.ids import PromptIds
 from gateway.core.messages import Image, Message, ToolResult
 
 Json = dict[str, Any]
@@ -139,9 +140,14 @@ class Prompt(Struct, frozen=True):
     """A prompt as one backend takes it: `ids` if it takes them, else `text`."""
 
     text: str
-    ids: list[int] | None = None
+    ids: PromptIds | None = None
     tokens: int | None = None  # None when only the backend's reply will tell
     images: tuple[PlacedImage, ...] = ()
+
+    @property
+    def ids_or_text(self) -> object:
+        """For a call's body."""
+        return self.ids.as_json() if self.ids else self.text
 
     @property
     def characters(self) -> int:

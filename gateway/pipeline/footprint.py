@@ -18,7 +18,6 @@ _CHOICE = 1024  # its deltas and its count, once it has finished
 _WORKER = 5 * 1024  # a task that runs choices, even while it waits for a place
 _TOKEN = 32  # its text and id in the transcript, and in the answer
 _SCORED_TOKEN = 200  # an object of its own
-TOKEN_ID_BYTES = 40  # in a list
 CHARACTERS_PER_ID = 8
 
 
@@ -41,10 +40,10 @@ def of_choices(plan: Plan) -> int:
     """Before any is generated."""
     request = plan.job.request
     if (count := request.choices) == 1:
-        return TOKEN_ID_BYTES * plan.generation.extent(0).ids
+        return CHARACTERS_PER_ID * plan.generation.extent(0).ids
     workers = min(count, plan.job.model.options.parallel_choices)
     ids = sum([plan.generation.extent(index).ids for index in range(0, count, request.n)])
-    return TOKEN_ID_BYTES * ids + _CHOICE * count + _WORKER * workers
+    return CHARACTERS_PER_ID * ids + _CHOICE * count + _WORKER * workers
 
 
 def of_call(extent: Extent) -> int:

@@ -84,7 +84,7 @@ async def _prompt(prepared: Prepared, encoder: Encoder, source: Source) -> Promp
         source = await encoder.truncated(source, prepared.request.truncate)
     rendered = isinstance(prepared.request.input, Chat) or bool(prepared.request.suffix)
     prompt = await encoder.prompt(source, rendered)
-    if prompt.ids == []:
+    if prompt.ids is not None and not prompt.ids:
         raise invalid("prompt", "The prompt is empty, and this model needs at least one token.")
     needs_count = prompt.tokens is None and prepared.profile.dialect.can.needs_limit
     if needs_count and (prepared.request.max_tokens is None or is_ceiling(prepared)):

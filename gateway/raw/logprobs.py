@@ -71,7 +71,7 @@ def _same_tokens(
 ) -> bool:
     tokenizing = prepared.profile.tokenizing
     if sent := (call.prompt.ids if isinstance(source, str) else source):
-        return ids == sent
+        return ids == list(sent)
     if (
         prepared.request.echo and tokenizing.vocabulary
     ):  # an appended end token would shift the slices

@@ -8,6 +8,7 @@ import orjson
 
 from gateway.core.checkpoint import checkpoint
 from gateway.core.errors import backend_error, invalid, prompt_too_long, unsupported
+from gateway.core.ids import PromptIds
 from gateway.core.memo import NO_MEMO, Memo
 from gateway.core.request import Chat, Json, Prompt, RawPrompt, Tools
 from gateway.raw.fitting.mentions import unveil, veil_mentions
@@ -101,19 +102,29 @@ class Encoder:
         if len(source) > _SLICE:
             await self._refuse_if_huge(source)
         if self._profile.sends_ids:
-            ids = await self.with_bos(source, marked=rendered and MARK in source)
+            ids = await self._ids_with_bos(source, marked=rendered and MARK in source)
             return Prompt(unmark(source) if rendered else source, ids, len(ids))
         bos = self._tokenizing.bos
         text = source.removeprefix(bos)
         return await self._from_text(text if self._tokenizing.backend_adds_bos else bos + text)
 
-    async def with_bos(self, text: str, marked: bool = False) -> list[int]:
+    async def with_bos(self, text: str) -> list[int]:
         """The ids of the text, which start with one BOS if the model wants one."""
+        opening, rest = self._opened(text)
+        return opening + await self.encode(rest)
+
+    async def _ids_with_bos(self, text: str, marked: bool) -> PromptIds:
+        opening, rest = self._opened(text)
+        ids = await self._ids(rest, marked)
+        return PromptIds.joined([PromptIds.of(opening), ids]) if opening else ids
+
+    def _opened(self, text: str) -> tuple[list[int], str]:
+        """Ids, and a text to encode after them, which have one BOS between them."""
         bos = self._tokenizing.bos
         if self._vocabulary and not text.startswith(bos):
             # After BOS's spelling, SentencePiece would put no space before the first word.
-            return await self.encode(bos) + await self._ids(text, marked)
-        return await self._ids(bos + text.removeprefix(bos), marked)
+            return self._vocabulary.encode(bos), text
+        return [], bos + text.removeprefix(bos)
 
     async def truncated(self, text: str, keep: int) -> RawPrompt:
         """The text, or the ids of its end if it has more than `keep` tokens. BOS stays."""
@@ -131,7 +142,8 @@ class Encoder:
             for trigger in self._profile.triggers:  # the model may have written an image's URL
                 text = text.replace(trigger, trigger[0] + ZERO_WIDTH_SPACE + trigger[1:])
             return await self._from_text(prompt.text + text)
-        joined = [*prompt.ids, *(await self.plain(text, first=False) if ids is None else ids)]
+        answer = await self.plain(text, first=False) if ids is None else list(ids)
+        joined = PromptIds.joined([prompt.ids, PromptIds.of(answer)])
         return Prompt(prompt.text + text, joined, len(joined))
 
     async def _from_text(self, text: str) -> Prompt:
@@ -161,7 +173,7 @@ class Encoder:
                     "--tokenizer REPO_OR_DIR.",
                 )
             self._refuse_unknown(ids, "prompt")
-            return Prompt("", ids, len(ids))
+            return Prompt("", PromptIds.of(ids), len(ids))
         text = await self.decode(ids, "prompt")
         self._refuse_triggers(text)
         if self._tokenizing.backend_adds_bos:
@@ -173,11 +185,11 @@ class Encoder:
             return []
         return await self._profile.seams.cut(text, self._profile.guard, self.encode)
 
-    async def _ids(self, text: str, marked: bool) -> list[int]:
+    async def _ids(self, text: str, marked: bool) -> PromptIds:
         if blocks := await self._blocks(text):
             encode = partial(self._new_ids, marked=marked)
             return await self._profile.seams.ids(blocks, self._memo, encode)
-        return await self._new_ids(text, marked)
+        return PromptIds.of(await self._new_ids(text, marked))
 
     async def _new_ids(self, text: str, marked: bool) -> list[int]:
         if not (marked and MARK in text):

@@ -236,16 +236,17 @@ class Replica:
         assert dialect is not None
         call = await fitted(call, dialect)
         path, body = dialect.encode(call)
+        data = orjson.dumps(body)
         if record is not None:
-            record.path, record.payload = path, body
+            record.path, record.payload = path, orjson.loads(data)
         due = deadline
         if call.stream:
             due = min(deadline, monotonic() + options.first_token_timeout - waited)
         connection = stream = None
         self.load += 1
         try:
-            connection = await self.endpoint.post(path, orjson.dumps(body), headers, due)
-            del body
+            connection = await self.endpoint.post(path, data, headers, due)
+            del body, data
             if connection.status != 200:
                 raise _refusal(
                     dialect, connection, await connection.read_all(due, reply_bytes(call))

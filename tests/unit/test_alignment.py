@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.core.events import Token
+from gateway.core.ids import PromptIds
 from gateway.core.request import BackendCall, Prompt, Sampling
 from gateway.upstream.dialects.alignment import Aligner, align
 from tests.support.backends.detokenizer import Detokenizer, decode
@@ -73,7 +74,7 @@ def pieces_of(choose, model):
 
 def through_an_engine(pieces, model, prompt, size, flushes, spelled):
     """The tokens that an aligner makes of records of `size` tokens."""
-    ids = [PIECES.index(piece) for piece in prompt]
+    ids = PromptIds.of([PIECES.index(piece) for piece in prompt])
     aligner = Aligner(
         BackendCall(Prompt("", ids), Sampling(), None, vocabulary=VOCABULARY), spelled
     )

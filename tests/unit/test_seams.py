@@ -30,7 +30,8 @@ async def test_on_real_tokenizers(name, is_remote):
         text += "".join(chance.choices(PIECES, k=chance.randint(0, 1500))) + chance.choice(specials)
         if blocks := await seams.cut(text, Guard(specials, MARK), encode):
             whole = vocabulary.encode(text)
-            assert await seams.ids(blocks, memo, encode) == whole
+            ids = await seams.ids(blocks, memo, encode)
+            assert (list(ids), len(ids)) == (whole, len(whole))
             assert is_remote or await seams.count(blocks, memo) == len(whole)
     # The other writes [UNK] where no text has it, so its tokens cannot be divided among blocks.
     assert name == EMBEDDER or 0 < read[-1] < len(text) / 4

@@ -4,6 +4,7 @@ import hashlib
 
 from msgspec.structs import replace
 
+from gateway.core.ids import PromptIds
 from gateway.core.request import PlacedImage, Prompt
 from gateway.media.decoding import decoded
 from gateway.raw.failover import count_by_generating
@@ -28,7 +29,8 @@ async def image_prompt(prepared: Prepared, illustrated: Illustrated) -> Prompt:
         start = end + len(before)
         end = start + len(placeholder)
         placed.append(PlacedImage(image, start, end))
-    ids = await encoder.with_bos(joined) if profile.dialect.can.images_need_ids else None
+    needs_ids = profile.dialect.can.images_need_ids
+    ids = PromptIds.of(await encoder.with_bos(joined)) if needs_ids else None
     return Prompt(text, ids, None, tuple(placed))
 
 

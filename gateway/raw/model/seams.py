@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gateway.core.checkpoint import checkpoint
+from gateway.core.ids import PromptIds
 from gateway.core.memo import Memo, Topic
 from gateway.raw.model.guard import Guard
 from gateway.raw.model.vocabulary import Vocabulary
@@ -36,9 +37,8 @@ class Seams:
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
         self._seam_ids: dict[str, int | None] = {}  # of control tokens; None if one is no seam
-        self._numbers: dict[int, int] = {}  # one object for each id, which all blocks share
         self._counts = Topic[int]()
-        self._ids = Topic[tuple[int, ...]]()
+        self._ids = Topic[PromptIds]()
 
     async def cut(self, text: str, guard: Guard, encode: Encode) -> list[Block]:
         """Texts that begin alike begin with the same blocks. A short one has no blocks."""
@@ -84,34 +84,38 @@ class Seams:
                 memo.put(self._counts, block.text, count)
         return total
 
-    async def ids(self, blocks: Sequence[Block], memo: Memo, encode: Encode) -> list[int]:
+    async def ids(self, blocks: Sequence[Block], memo: Memo, encode: Encode) -> PromptIds:
         """All that is new goes to `encode` at once, since that may be a call to the backend."""
-        ids: list[int] = []
-        done = 0
-        while blocks[done].seam and (known := memo.get(self._ids, blocks[done].text)):
-            ids += known
-            done += 1
-        rest = "".join([block.text for block in blocks[done:]])
-        new = await encode(rest)
-        if len(rest) <= _INLINE_BYTES:
-            self._keep(blocks[done:], rest, new, memo)
+        runs = []
+        for block in blocks[:-1]:
+            if (known := memo.get(self._ids, block.text)) is None:
+                break
+            runs.append(known)
+        new = blocks[len(runs) :]
+        text = "".join([block.text for block in new])
+        ids = await encode(text)
+        if len(text) <= _INLINE_BYTES:
+            runs += self._divide_and_keep(new, text, ids, memo)
         else:
-            await in_thread(self._keep, blocks[done:], rest, new, memo)
-        ids += new
-        return ids
+            runs += await in_thread(self._divide_and_keep, new, text, ids, memo)
+        return PromptIds.joined(runs)
 
-    def _keep(self, blocks: Sequence[Block], text: str, ids: list[int], memo: Memo) -> None:
+    def _divide_and_keep(
+        self, blocks: Sequence[Block], text: str, ids: list[int], memo: Memo
+    ) -> list[PromptIds]:
         """Divides the ids of the blocks' text among them, by counting the seams in both."""
         seams = {block.seam: self._seam_ids[block.seam] or 0 for block in blocks[:-1]}
         for spelling, id in seams.items():
             checkpoint()
             if text.count(spelling) != ids.count(id):
-                return
-        start = 0
+                return [PromptIds.of(ids)]
+        runs, start = [], 0
         for block in blocks[:-1]:
             checkpoint()
             end = start - 1
             for _ in range(block.text.count(block.seam) + 1):
                 end = ids.index(seams[block.seam], end + 1)
-            own, start = ids[start:end], end
-            memo.put(self._ids, block.text, tuple(map(self._numbers.setdefault, own, own)))
+            runs.append(run := PromptIds.of(ids[start:end]))
+            memo.put(self._ids, block.text, run)
+            start = end
+        return [*runs, PromptIds.of(ids[start:])]

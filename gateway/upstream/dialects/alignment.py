@@ -146,9 +146,9 @@ def _prompt_ends_broken(call: BackendCall) -> bool:
 
     vLLM then repeats the whole prompt in its text, and SGLang loses the start of the answer.
     """
-    if (vocabulary := call.vocabulary) is None:
+    if (vocabulary := call.vocabulary) is None or call.prompt.ids is None:
         return False
-    last = [id for id in (call.prompt.ids or ())[-16:] if id not in vocabulary.specials]
+    last = [id for id in call.prompt.ids.last(16) if id not in vocabulary.specials]
     data = b"".join([vocabulary.bytes_of(id) or b"" for id in last[-4:]])
     return data.decode(errors="replace").endswith(BROKEN)
 

@@ -125,7 +125,7 @@ class LlamaCpp(Dialect):
     def encode(self, call: BackendCall) -> tuple[str, Json]:
         sampling = call.sampling
         body: Json = {
-            "prompt": call.prompt.ids or call.prompt.text,
+            "prompt": call.prompt.ids_or_text,
             "stream": call.stream,
             "n_predict": call.max_tokens or self.facts.context,
             # Its defaults sample more narrowly than OpenAI's, so every value is sent.

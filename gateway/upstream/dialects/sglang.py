@@ -170,7 +170,7 @@ class SGLang(Dialect):
 
     def encode(self, call: BackendCall) -> tuple[str, Json]:
         prompt, salt = call.prompt, call.sampling.cache_salt
-        body: Json = {"input_ids": prompt.ids} if prompt.ids else {"text": prompt.text}
+        body: Json = {"input_ids" if prompt.ids else "text": prompt.ids_or_text}
         body["sampling_params"] = self._parameters(call) | (call.constraint or {})
         body["stream"] = call.stream
         if prompt.images:  # anything but a data: URL could be taken for a path, or fetched

@@ -128,7 +128,7 @@ class Vllm(Dialect):
         limit = call.max_tokens or self.facts.context
         body: Json = {
             "model": call.adapter or self.facts.model_id,
-            "prompt": call.prompt.ids or call.prompt.text,
+            "prompt": call.prompt.ids_or_text,
             "add_special_tokens": call.prompt.ids is None,  # text was counted with them
             "stream": call.stream,
             "max_tokens": limit,  # null would mean 16
@@ -279,9 +279,9 @@ class _VllmDecoder(Decoder):
         self._read(choice)
         step = self._last_step(reply["usage"])
         if rows := choice.get("prompt_logprobs"):
-            ids = choice.get("prompt_token_ids") or self.call.prompt.ids or [None]
+            first_id, *_ = choice.get("prompt_token_ids") or self.call.prompt.ids or [None]
             others = [_scored(row) for row in rows[1:]]
-            first = Token(_first_piece(self.call.prompt.text, others), ids[0], None)
+            first = Token(_first_piece(self.call.prompt.text, others), first_id, None)
             step.prefill = [first, *others]
         return step
 

@@ -17,7 +17,7 @@ def body_for(call: BackendCall, completion: Json) -> Json:
     parts = [{"type": "image_url", "url": placed.image.url} for placed in call.prompt.images]
     sampling = {name: one for name, one in completion.items() if name not in _OUTER + _LACKING}
     return {name: completion[name] for name in _OUTER if name in completion} | {
-        "token_ids": call.prompt.ids,
+        "token_ids": completion["prompt"],
         "content_parts": parts,
         "output_mode": "text",
         "sampling_params": sampling | {"max_tokens": call.max_tokens},  # null is all the room
