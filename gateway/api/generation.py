@@ -18,7 +18,7 @@ from gateway.core import large_json
 from gateway.core.caller import CacheMode, Caller, CompileLimit
 from gateway.core.errors import GatewayError
 from gateway.core.events import Delta, Deltas
-from gateway.core.request import Chat, Request
+from gateway.core.request import Request
 from gateway.core.usage import Usage
 from gateway.pipeline.collecting import collect
 from gateway.pipeline.job import Job, ServedModel
@@ -55,7 +55,9 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
         items = kept_items(service, exchange, key, model)
         recalled = await wire.recall(items, service.settings)
         exchange.holding.add(2 * recalled)
+        exchange.holding.reserve(recalled)  # for its prompt
         exchange.body_bytes += recalled
+        exchange.is_heavy |= recalled > LARGE_BODY_BYTES
         request = wire.request
     exchange.wire = wire
     exchange.watch(heartbeats=request.stream)
@@ -63,8 +65,6 @@ async def answer(wire: Wire, service: Service, exchange: Exchange, key: Key | No
     caller, limiter = _caller(request, exchange, key, bool(may_fall_back)), service.state.limiter
     if not request.stream and limiter.abandoning.watches(caller.name):
         caller.metered = True
-    if caller.large_body and isinstance(request.input, Chat):
-        exchange.holding.reserve(exchange.body_bytes)  # for its prompt, which is slow to render
     if request.tools or exchange.body_bytes > _SMALL_BODY_BYTES:
         caller.memo = service.state.memos.of(caller.name, request.sampling.get("cache_salt"))
     if key and (request.format or request.tools):
@@ -118,7 +118,7 @@ def _caller(request: Request, exchange: Exchange, key: Key | None, may_fall_back
         metered=exchange.tab is not None,
         cache="bypass" if exchange.trace else cache_mode(exchange),
         forwarded_headers=forwarded_headers(exchange),
-        large_body=exchange.body_bytes > LARGE_BODY_BYTES or request.is_long,
+        large_body=exchange.is_heavy or request.is_long,
         may_fall_back=may_fall_back,
         span=exchange.span,
         trace=exchange.trace,

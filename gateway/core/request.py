@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 # Dividing logits by less than this overflows float16, and the backend then samples from NaN.
 GREEDY_BELOW = 0.01
-_FEW = 64  # messages, calls and results
+_FEW = 512  # messages, calls and results
 _PARTS = attrgetter("parts")
 
 

@@ -1,10 +1,12 @@
 """The stage that has a job's generator accept it, and works out its cache key."""
 
 from contextlib import aclosing
+from functools import partial
 
 from msgspec.structs import replace
 
 from gateway.cache.key import cache_key
+from gateway.core.checkpoint import run_briefly
 from gateway.core.errors import BackendFault
 from gateway.core.events import Deltas
 from gateway.core.garbage import drop_frames
@@ -15,6 +17,8 @@ from gateway.pipeline.contract import contract_for
 from gateway.pipeline.job import Job, Plan, Stage
 from gateway.resources.threads import judge_in_thread
 
+_INLINE_SECONDS = 0.004
+
 
 class Prepare:
     def __init__(self, next_stage: Stage[Plan]) -> None:
@@ -24,7 +28,7 @@ class Prepare:
         job.report.model = job.model.name
         if job.request.choices > 1:
             refuse_too_broad(job)
-        plan = None if job.caller.large_body else _plan(job)
+        plan = _quick_plan(job)
         return (
             self._next(plan) if plan and not plan.generation.may_adjust else self._slow(job, plan)
         )
@@ -45,6 +49,13 @@ async def _adjust(plan: Plan) -> None:
     except BackendFault as error:  # the backend was to count, and a stored answer needs none
         drop_frames(error)
     plan.job.report.adjusted = plan.generation.adjusted
+
+
+def _quick_plan(job: Job) -> Plan | None:
+    """Most turns take less time than the way to a thread and back, but only the template knows."""
+    if job.caller.large_body or job.caller.trace is not None:  # a trace must not be begun twice
+        return None
+    return run_briefly(_INLINE_SECONDS, partial(_plan, job))
 
 
 def _large_plan(job: Job) -> Plan:

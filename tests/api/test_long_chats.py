@@ -1,7 +1,18 @@
-"""Chats whose counts multiply are refused before the template or the tokenizer runs."""
+"""Chats whose counts multiply are refused early, or rendered without holding up others."""
 
-from tests.support.model import END_OF_TURN
-from tests.support.served import user
+from select import select
+
+from tests.support.backends.vllm import Vllm
+from tests.support.model import END_OF_TURN, tiny_model
+from tests.support.served import PLAIN, serve, user
+
+# Its work grows with the fourth power of the number of messages.
+SLOW_TEMPLATE = (
+    "{% for m in messages %}" * 4
+    + "{% set unused = messages | map(attribute='content') | join %}"
+    + "{% endfor %}" * 4
+    + "{% for m in messages %}{{ m.content }}{% endfor %}"
+)
 
 
 def test_too_many_messages(engines):
@@ -21,3 +32,16 @@ def test_large_variables_beside_many_messages(engines):
 def test_many_turns_that_spell_a_special_token(served):
     answer = served.chat(messages=[user(f"{number}{END_OF_TURN}") for number in range(2000)])
     assert answer.failure in {(400, "context_length_exceeded"), (400, "invalid_request")}
+
+
+def test_a_small_chat_that_is_slow_to_render_holds_up_nobody():
+    def chat(rounds):
+        return [user("word"), *[{"role": "assistant", "content": " cat"}, user(" world")] * rounds]
+
+    with serve(Vllm(model=tiny_model(SLOW_TEMPLATE)), **PLAIN) as served:
+        with served.unread_chat(messages=chat(30)) as endless:
+            for _ in range(20):
+                assert served.gateway.http.get("/healthz").status_code == 200
+            assert not select([endless], [], [], 0)[0]
+        assert served.chat(messages=chat(5)).status == 200
+        assert served.backend.calls[-1].prompt.endswith("word" + " cat world" * 5)

@@ -59,7 +59,7 @@ class Served:
             lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
             head = f"POST {CHAT} HTTP/1.1\r\n{lines}\r\n"
             connection.sendall(head.encode() + body)
-            yield
+            yield connection
 
     def fresh(self):
         """Waits until the model answers, whatever the last test did, then forgets all calls."""

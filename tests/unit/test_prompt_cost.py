@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from gateway.core.checkpoint import Abandoned, run_until
+from gateway.core.checkpoint import Abandoned, checkpoint, run_briefly, run_until
 from gateway.raw.fitting.fitter import Fitter
 from gateway.raw.model import guard, sandbox
 from gateway.raw.model.guard import MARK, Guard, unmark
@@ -80,6 +80,15 @@ def test_work_ends_when_its_caller_has_left(work):
             run_until(left, leave_and_work)
     finally:
         left.clear()
+
+
+def test_brief_work_is_given_up_when_its_time_is_over_and_later_work_is_not():
+    def work():
+        return ChatTemplate(EACH, {}).render(turns(200))
+
+    assert run_briefly(3600, work) == "x" * 200
+    assert run_briefly(-1, work) is None
+    checkpoint()
 
 
 def test_every_spelling_is_broken_wherever_the_slices_fall(monkeypatch):

@@ -27,7 +27,7 @@ from gateway.telemetry.report import Report
 if TYPE_CHECKING:
     from gateway.tracing import RequestSpan
 
-LARGE_BODY_BYTES = 64 * 1024  # work on a larger one leaves the event loop
+LARGE_BODY_BYTES = 64 * 1024  # work on a larger one may have to leave the event loop
 
 # Most replies are sent within this time, so they need no task to watch their client.
 _WATCH_AFTER = 0.025
@@ -66,6 +66,7 @@ class Exchange:
         self.report = Report(request_id, scope["method"], route, monotonic())
         self.model_in_path: str | None = None
         self.body_bytes = 0
+        self.is_heavy = False  # its body is too much work for the event loop
         self.tab: Tab | None = None  # for a key with a limit on tokens
         self.wire: Wire | None = None
         self.span: RequestSpan | None = None

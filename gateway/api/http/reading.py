@@ -42,6 +42,7 @@ async def read_json(
         checkpoint()
         return read(payload)
 
+    exchange.is_heavy = True
     exchange.holding.add(growth * len(body))
     result = await judge_in_thread(parse)
     exchange.holding.put_aside((1 + growth) * len(body))
