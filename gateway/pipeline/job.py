@@ -21,6 +21,7 @@ from gateway.core.generator import Attempt, Generation, Generator
 from gateway.core.request import Request
 from gateway.core.usage import UsageMeter
 from gateway.pipeline.contract import Contract
+from gateway.resources.inline import InlineTries
 from gateway.resources.memory import Holding
 from gateway.telemetry.report import Report
 
@@ -37,6 +38,7 @@ class ServedModel:
     queue: RequestQueue
     places: Places = field(default_factory=Places)
     fallback: "ServedModel | None" = None
+    planning: InlineTries = field(default_factory=InlineTries)  # its template decides the cost
 
     @property
     def name(self) -> str:

@@ -6,7 +6,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from gateway.cache.key import cache_key
-from gateway.core.checkpoint import run_briefly
 from gateway.core.errors import BackendFault
 from gateway.core.events import Deltas
 from gateway.core.garbage import drop_frames
@@ -16,8 +15,6 @@ from gateway.pipeline.breadth import refuse_too_broad
 from gateway.pipeline.contract import contract_for
 from gateway.pipeline.job import Job, Plan, Stage
 from gateway.resources.threads import judge_in_thread
-
-_INLINE_SECONDS = 0.004
 
 
 class Prepare:
@@ -52,16 +49,16 @@ async def _adjust(plan: Plan) -> None:
 
 
 def _quick_plan(job: Job) -> Plan | None:
-    """Most turns take less time than the way to a thread and back, but only the template knows."""
     if job.caller.large_body or job.caller.trace is not None:  # a trace must not be begun twice
         return None
-    return run_briefly(_INLINE_SECONDS, partial(_plan, job))
+    return job.model.planning.attempt(job.holding.held, partial(_plan, job))
 
 
 def _large_plan(job: Job) -> Plan:
     """Schemas that are past their budget are refused before the work on the prompt."""
     contract = contract_for(job.request)
-    return replace(_plan(job), contract=contract)
+    plan = job.model.planning.measured(job.holding.held, partial(_plan, job))
+    return replace(plan, contract=contract)
 
 
 def _plan(job: Job) -> Plan:

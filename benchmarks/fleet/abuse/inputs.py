@@ -152,6 +152,10 @@ ONLY_SINGLY = {
     "1,000 requests of 30 KB at once": abuse(
         at_once(CHAT, fresh(lambda: ordinary(prose(30_000))), 1000), 200, 429
     ),
+    # Nearly the largest chat that is read and rendered on the event loop.
+    "300 chats of 250 KB at once": abuse(
+        at_once(CHAT, fresh(lambda: history(245_000)), 300), 200, 429
+    ),
 }
 
 ABUSES = TOGETHER | ONLY_SINGLY | OTHER_ROUTES
