@@ -1,4 +1,4 @@
-"""How long work is stopped. Neither a thread nor a call on the event loop can be cancelled."""
+"""Lets long work be stopped. Neither a thread nor a call on the event loop can be cancelled."""
 
 import threading
 from collections.abc import Callable

@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 # Dividing logits by less than this overflows float16, and the backend then samples from NaN.
 GREEDY_BELOW = 0.01
-_FEW = 512  # messages, calls and results
+_MANY = 512  # messages, calls and results
 _PARTS = attrgetter("parts")
 
 
@@ -83,7 +83,7 @@ class Chat(Struct, frozen=True, dict=True):
     def is_long(self) -> bool:
         """Rendering it may be slow even if its body is small: some templates are quadratic."""
         messages = self.messages
-        return len(messages) > _FEW or sum(map(len, map(_PARTS, messages))) > _FEW
+        return len(messages) > _MANY or sum(map(len, map(_PARTS, messages))) > _MANY
 
 
 RawPrompt = str | list[int]

@@ -31,7 +31,7 @@ class Prepare:
         )
 
     async def _slow(self, job: Job, plan: Plan | None) -> Deltas:
-        plan = plan or await judge_in_thread(_large_plan, job)
+        plan = plan or await judge_in_thread(_slow_plan, job)
         if plan.generation.may_adjust:
             await _adjust(plan)
         async with aclosing(self._next(plan)) as deltas:
@@ -54,7 +54,7 @@ def _quick_plan(job: Job) -> Plan | None:
     return job.model.planning.attempt(job.holding.held, partial(_plan, job))
 
 
-def _large_plan(job: Job) -> Plan:
+def _slow_plan(job: Job) -> Plan:
     """Schemas that are past their budget are refused before the work on the prompt."""
     contract = contract_for(job.request)
     plan = job.model.planning.measured(job.holding.held, partial(_plan, job))
